@@ -1,0 +1,73 @@
+// The kernels that Python calls. They trust their arguments: mage_kernels checks shapes, types and
+// indices first. Sizes and offsets are 64-bit, and strides count elements.
+#pragma once
+
+#include <cstdint>
+
+namespace mage {
+
+// A [tokens, heads, dim] tensor whose last dimension is contiguous.
+struct Heads {
+  float* data;
+  int64_t token_stride, head_stride, heads, dim;
+  float* at(int64_t token, int64_t head) const {
+    return data + token * token_stride + head * head_stride;
+  }
+};
+
+// A [rows, columns] tensor whose last dimension is contiguous.
+struct Matrix {
+  float* data;
+  int64_t stride, rows, columns;
+  float* row(int64_t index) const { return data + index * stride; }
+};
+
+// 0 turns the soft cap or the window off.
+struct Scoring {
+  float scale, softcap;
+  int64_t window;
+};
+
+// z = soft_cap(scale * logit) / temperature. A logit of -inf stays masked.
+struct LogitTransform {
+  float scale, softcap, temperature;
+};
+
+struct LossSettings {
+  double clip_low, clip_high, dual_clip, kl_coef, kl_limit, log_ratio_limit;
+};
+
+// Row r owns entries [entry_start[r], entry_start[r + 1]). Without `advantage` only logp and entropy
+// are written; with it the logits are replaced by the gradient of the summed loss.
+void head_rows(Matrix logits, LogitTransform transform, const int64_t* entry_start,
+               const int64_t* target, const float* advantage, const float* entropy_coef,
+               const float* old_logp, const float* ref_logp, LossSettings settings, float* logp,
+               float* entropy, float* kl, float* loss);
+
+// Overwrites the logits. `column_ids` names each column's token; null means its index.
+void sample_rows(Matrix logits, LogitTransform transform, const int64_t* keys,
+                 const int64_t* column_ids, int64_t* token, float* logp);
+
+void tree_attention_forward(Heads query, Heads key, Heads value, int64_t tokens,
+                            const int32_t* depth, const int32_t* subtree_end, const int32_t* parent,
+                            Scoring scoring, Heads out, float* log_sum_exp);
+
+// grad_key and grad_value are zeroed and hold `splits` copies of all tokens, for the caller to sum.
+void tree_attention_backward(Heads query, Heads key, Heads value, int64_t tokens,
+                             const int32_t* depth, const int32_t* subtree_end, const int32_t* parent,
+                             Scoring scoring, Heads out, const float* log_sum_exp, Heads grad_out,
+                             int64_t splits, Heads grad_query, Heads grad_key, Heads grad_value);
+
+// Sequence s has pages [page_start[s], page_start[s + 1]); its queries are its last tokens.
+void paged_attention(Heads query, Heads key_pages, Heads value_pages, int64_t sequences,
+                     const int32_t* query_start, const int64_t* page_start, const int32_t* pages,
+                     Scoring scoring, Heads out);
+
+void group_normalise(const double* values, const int64_t* group, int64_t count, int64_t groups,
+                     bool divide_by_std, double epsilon, double* out);
+
+// packed is [ceil(outputs / panel), inputs, panel].
+void pack_weight(Matrix weight, float* packed);
+void packed_linear(Matrix input, const float* packed, Matrix out);
+
+}  // namespace mage

@@ -1,0 +1,102 @@
+// Vectors of MAGE_LANES floats. The compiler maps them to SSE2, NEON, AVX2 or AVX-512.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <cstring>
+#include <limits>
+
+namespace mage {
+
+constexpr int kLanes = MAGE_LANES;
+constexpr float kMasked = -std::numeric_limits<float>::infinity();
+
+using Floats = float __attribute__((vector_size(4 * kLanes)));
+using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
+using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
+
+constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+
+inline Floats splat(float x) { return x - Floats{}; }
+
+template <class Vector = Floats>
+inline Vector load(const void* source) {
+  Vector v;
+  std::memcpy(&v, source, sizeof v);
+  return v;
+}
+
+inline void store(float* target, Floats v) { std::memcpy(target, &v, sizeof v); }
+
+// For the ragged end of a row: lanes from `count` on are masked, or left unwritten.
+inline Floats load_up_to(const float* source, int64_t count) {
+  if (count >= kLanes) return load(source);
+  Floats v = splat(kMasked);
+  std::memcpy(&v, source, count * sizeof(float));
+  return v;
+}
+
+inline void store_up_to(float* target, Floats v, int64_t count) {
+  if (count >= kLanes) return store(target, v);
+  std::memcpy(target, &v, count * sizeof(float));
+}
+
+inline Floats max(Floats a, Floats b) { return a > b ? a : b; }
+
+inline float max_lane(Floats v) {
+  float result = v[0];
+  for (int lane = 1; lane < kLanes; ++lane) result = std::max(result, v[lane]);
+  return result;
+}
+
+inline float sum_lanes(Floats v) {
+  using Four = float __attribute__((vector_size(16)));
+  Four parts[kLanes / 4];
+  std::memcpy(parts, &v, sizeof v);
+  for (int i = 1; i < kLanes / 4; ++i) parts[0] += parts[i];
+  return (parts[0][0] + parts[0][2]) + (parts[0][1] + parts[0][3]);
+}
+
+// exp(x) = power * (1 + fraction), for |x| < 87.
+struct SplitExp {
+  Floats power, fraction;
+};
+
+inline SplitExp split_exp(Floats x) {
+  constexpr float kRounder = 12582912.0f;  // 1.5 * 2^23: adding it leaves an integer in the low bits
+  const Floats shifted = x * 1.44269504f + kRounder;
+  const Floats n = shifted - kRounder;
+  const Floats r = (x - n * 0.693359375f) + n * 2.12194440e-4f;  // ln 2 in two parts; |r| <= 0.35
+  Floats series = r * (1.0f / 5040) + 1.0f / 720;
+  series = series * r + 1.0f / 120;
+  series = series * r + 1.0f / 24;
+  series = series * r + 1.0f / 6;
+  series = series * r + 0.5f;
+  return {(Floats)(((Bits)shifted << 23) + 0x3f800000u), series * r * r + r};
+}
+
+// For x <= 0. Gives 0 below -60, since denormal gradients would slow the GEMMs that follow.
+inline Floats exp(Floats x) {
+  const SplitExp e = split_exp(x);
+  return x < -60.0f ? Floats{} : e.power * e.fraction + e.power;
+}
+
+// Through expm1, which keeps its relative accuracy near 0.
+inline Floats tanh(Floats x) {
+  x = x > 10.0f ? splat(10.0f) : x;
+  x = x < -10.0f ? splat(-10.0f) : x;
+  const SplitExp e = split_exp(x + x);
+  const Floats expm1 = e.power * e.fraction + (e.power - 1.0f);
+  return expm1 / (expm1 + 2.0f);
+}
+
+// A cap of 0 means none.
+inline Floats soft_cap(Floats x, float cap) { return cap > 0 ? cap * tanh(x * (1 / cap)) : x; }
+
+// The derivative of soft_cap, from its result.
+inline Floats soft_cap_slope(Floats capped, float cap) {
+  return cap > 0 ? 1.0f - capped * capped * (1 / (cap * cap)) : splat(1.0f);
+}
+
+}  // namespace mage

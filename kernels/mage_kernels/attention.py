@@ -1,0 +1,42 @@
+"""What tree attention and paged attention share: how scores are made, and the plain formula."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from mage_kernels.logits import soft_cap
+
+
+class Scoring(NamedTuple):
+    scale: float
+    softcap: float = 0.0  # 0: none
+    window: int = 0  # a query sees itself and window - 1 ancestors; 0: all
+
+
+def check_heads(query: Tensor, key: Tensor, value: Tensor) -> None:
+    """Each is [tokens, heads, dim]. Several query heads may share a key head."""
+    if (
+        not query.dim() == key.dim() == value.dim() == 3
+        or query.shape[1] % key.shape[1]
+        or query.shape[2] != key.shape[2]
+        or key.shape[:2] != value.shape[:2]
+    ):
+        shapes = ", ".join(str(tuple(tensor.shape)) for tensor in (query, key, value))
+        raise ValueError(f"query, key and value do not fit together: {shapes}")
+
+
+def masked_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    visible: Tensor,  # [queries, keys]
+    distance: Tensor,  # [queries, keys]: the query's position minus the key's
+    scoring: Scoring,
+) -> Tensor:
+    group = query.shape[1] // key.shape[1]
+    key, value = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)
+    if scoring.window:
+        visible = visible & (distance < scoring.window)
+    scores = soft_cap(torch.einsum("qhd,khd->hqk", query, key) * scoring.scale, scoring.softcap)
+    return torch.einsum("hqk,khd->qhd", scores.masked_fill(~visible, -torch.inf).softmax(-1), value)

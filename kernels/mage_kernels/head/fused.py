@@ -1,0 +1,121 @@
+"""Per chunk of rows: a GEMM for the logits, our kernel to turn them into their gradient, two GEMMs back."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from mage_kernels import native
+from mage_kernels.head.records import (
+    CLIP_HIGH,
+    CLIP_LOW,
+    DUAL_CLIP,
+    KL_LIMIT,
+    LOG_RATIO_LIMIT,
+    Head,
+    Objective,
+    Targets,
+)
+from mage_kernels.logits import LogitTransform
+
+CHUNK_ROWS = 1024  # each chunk streams the weight and its gradient once, which this many rows pay for
+
+Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]  # of hidden, weight and bias
+
+
+class FusedLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        transform: LogitTransform,
+        targets: Targets,
+        objective: Objective,
+    ) -> tuple[Tensor, ...]:
+        head = Head(weight, bias, transform)
+        results, gradients = _run_chunks(hidden, head, targets, objective, ctx.needs_input_grad[:3])
+        logp, entropy, kl, loss = results.unbind()
+        ctx.save_for_backward(*gradients)
+        ctx.mark_non_differentiable(logp, entropy, kl)
+        return loss.sum(), logp, entropy, kl
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad_loss: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
+        return *(None if saved is None else saved * grad_loss for saved in ctx.saved_tensors), None, None, None
+
+
+class FusedLogprobs(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, transform: LogitTransform, targets: Targets
+    ) -> Tensor:
+        ctx.save_for_backward(hidden, weight, bias)
+        ctx.transform, ctx.targets = transform, targets
+        results, _ = _run_chunks(hidden, Head(weight, bias, transform), targets, None, [False] * 3)
+        return results[0].clone()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad_logp: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, weight, bias = ctx.saved_tensors
+        linear = Objective(advantage=-grad_logp, entropy_coef=torch.zeros_like(grad_logp))
+        head = Head(weight, bias, ctx.transform)
+        _, gradients = _run_chunks(hidden, head, ctx.targets, linear, ctx.needs_input_grad[:3])
+        return *gradients, None, None
+
+
+def _run_chunks(
+    hidden: Tensor, head: Head, targets: Targets, objective: Objective | None, wanted: Sequence[bool]
+) -> tuple[Tensor, Gradients]:
+    rows, columns = len(hidden), len(head.weight)
+    results = hidden.new_zeros(4, len(targets.row))
+    grad_hidden = hidden.new_empty(hidden.shape) if wanted[0] else None
+    grad_weight = hidden.new_zeros(head.weight.shape) if wanted[1] else None
+    grad_bias = hidden.new_zeros(columns) if wanted[2] else None
+    entry_start = torch.searchsorted(targets.row.contiguous(), torch.arange(rows + 1, device=hidden.device))
+    buffer = hidden.new_empty(min(rows, CHUNK_ROWS), columns)
+    for first in range(0, rows, CHUNK_ROWS):
+        chunk = slice(first, min(first + CHUNK_ROWS, rows))
+        logits = torch.mm(hidden[chunk], head.weight.T, out=buffer[: chunk.stop - first])
+        if head.bias is not None:
+            logits += head.bias
+        if targets.allowed is not None:
+            logits.masked_fill_(~targets.allowed[chunk], -torch.inf)
+        head_rows(logits, head.transform, entry_start[first : chunk.stop + 1], targets.column, objective, results)
+        if grad_hidden is not None:
+            torch.mm(logits, head.weight, out=grad_hidden[chunk])
+        if grad_weight is not None:
+            grad_weight.addmm_(logits.T, hidden[chunk])
+        if grad_bias is not None:
+            grad_bias += logits.sum(0)
+    return results, (grad_hidden, grad_weight, grad_bias)
+
+
+def head_rows(
+    logits: Tensor,  # [rows, columns]; with an objective, replaced by the loss's gradient
+    transform: LogitTransform,
+    entry_start: Tensor,  # [rows + 1]
+    column: Tensor,  # [entries]
+    objective: Objective | None,
+    results: Tensor,  # [4, entries]: logp, entropy, KL and loss
+) -> None:
+    entries = len(column)
+    terms: list[Tensor | None] = [None] * 4
+    if objective is not None:
+        given = (objective.advantage, objective.entropy_coef, objective.old_logp, objective.ref_logp)
+        terms = [None if term is None else term.contiguous() for term in given]
+    column = column.contiguous()
+    native.module().head_rows(
+        native.rows(logits),
+        transform,
+        native.vector(entry_start, torch.int64, len(logits) + 1),
+        native.vector(column, torch.int64, entries),
+        *(native.vector(term, torch.float32, entries) for term in terms),
+        (CLIP_LOW, CLIP_HIGH, DUAL_CLIP, objective.kl_coef if objective else 0, KL_LIMIT, LOG_RATIO_LIMIT),
+        *(native.vector(result, torch.float32, entries) for result in results),
+    )

@@ -1,0 +1,24 @@
+"""From a head's raw logits to log-probs: the one definition that sampling and the loss share."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class LogitTransform(NamedTuple):
+    """z = soft_cap(scale * logit) / temperature. A logit of -inf stays masked."""
+
+    scale: float = 1.0
+    softcap: float = 0.0
+    temperature: float = 1.0
+
+
+def soft_cap(values: Tensor, cap: float) -> Tensor:
+    """A cap of 0 means none."""
+    return cap * torch.tanh(values / cap) if cap else values
+
+
+def log_softmax(logits: Tensor, transform: LogitTransform) -> Tensor:
+    z = soft_cap(logits * transform.scale, transform.softcap) / transform.temperature
+    return z.masked_fill(logits == -torch.inf, -torch.inf).log_softmax(-1)

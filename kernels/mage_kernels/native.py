@@ -1,0 +1,51 @@
+"""Loads the C++ module that suits this CPU, and turns tensors into its checked arguments."""
+
+import functools
+import importlib
+from types import ModuleType
+
+import torch  # before the extension, so that both use torch's OpenMP threads
+from torch import Tensor
+
+_MODULE_BY_CAPABILITY = {"AVX512": "avx512", "AVX2": "avx2"}
+
+
+def instruction_set() -> str:
+    """Follows torch's own choice, which the ATEN_CPU_CAPABILITY variable can lower."""
+    return _MODULE_BY_CAPABILITY.get(torch.backends.cpu.get_cpu_capability(), "portable")
+
+
+@functools.cache
+def module() -> ModuleType:
+    return importlib.import_module(f"mage_kernels._cpu_{instruction_set()}")
+
+
+def vector(tensor: Tensor | None, dtype: torch.dtype, length: int) -> int:
+    """The address of `length` contiguous elements; null for None."""
+    if tensor is None:
+        return 0
+    _check(tensor, dtype)
+    if tensor.numel() != length or not tensor.is_contiguous():
+        raise ValueError(f"expected {length} contiguous elements, got shape {tuple(tensor.shape)}")
+    return tensor.data_ptr()
+
+
+def rows(tensor: Tensor) -> tuple[int, ...]:
+    """A float tensor as a `Matrix` (2 dimensions) or as `Heads` (3): address, outer strides, sizes."""
+    _check(tensor, torch.float32)
+    if not _has_contiguous_rows(tensor):
+        raise ValueError(f"the last dimension must be contiguous, got strides {tensor.stride()}")
+    return tensor.data_ptr(), *tensor.stride()[:-1], *tensor.shape[-2:]
+
+
+def with_contiguous_rows(tensor: Tensor) -> Tensor:
+    return tensor if _has_contiguous_rows(tensor) else tensor.contiguous()
+
+
+def _has_contiguous_rows(tensor: Tensor) -> bool:
+    return tensor.stride(-1) == 1 or tensor.shape[-1] == 1
+
+
+def _check(tensor: Tensor, dtype: torch.dtype) -> None:
+    if not tensor.is_cpu or tensor.dtype != dtype:
+        raise TypeError(f"native kernels need {dtype} on the CPU, got {tensor.dtype} on {tensor.device}")

@@ -1,0 +1,89 @@
+"""Attention of new tokens over a paged cache, for prefill and decoding alike. A page holds one token."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from mage_kernels import native
+from mage_kernels.attention import Scoring, check_heads, masked_attention
+from mage_kernels.backend import Backend
+
+
+@dataclass(frozen=True)
+class PageTables:
+    """Each sequence's pages, in order of position. Its queries are its last tokens."""
+
+    query_start: Tensor  # [sequences + 1] int32
+    page_start: Tensor  # [sequences + 1] int64
+    pages: Tensor  # int32
+    queries: int
+    highest_page: int
+
+    @classmethod
+    def build(
+        cls, tables: Sequence[ArrayLike], query_counts: Sequence[int], device: torch.device | str = "cpu"
+    ) -> "PageTables":
+        arrays = [np.asarray(table, dtype=np.int32) for table in tables]
+        lengths = [len(table) for table in arrays]
+        if not all(0 < count <= length for count, length in zip(query_counts, lengths, strict=True)):
+            raise ValueError("each sequence needs at least one query, and a page for each")
+        pages = np.concatenate(arrays)
+        if pages.min() < 0:
+            raise ValueError(f"pages are numbered from 0, got {pages.min()}")
+        return cls(
+            torch.as_tensor(np.cumsum([0, *query_counts]), dtype=torch.int32, device=device),
+            torch.as_tensor(np.cumsum([0, *lengths]), dtype=torch.int64, device=device),
+            torch.as_tensor(pages, device=device),
+            sum(query_counts),
+            int(pages.max()),
+        )
+
+
+def paged_attention(
+    query: Tensor,  # [new tokens, heads, dim]
+    key_pages: Tensor,  # [pages, key heads, dim], with the new tokens' keys already in it
+    value_pages: Tensor,
+    tables: PageTables,
+    scoring: Scoring,
+    backend: Backend,
+) -> Tensor:
+    check_heads(query, key_pages, value_pages)
+    if query.shape[0] != tables.queries or key_pages.shape[0] <= tables.highest_page:
+        raise ValueError(
+            f"the tables need {tables.queries} queries and {tables.highest_page + 1} pages, "
+            f"got {len(query)} and {len(key_pages)}"
+        )
+    if backend == "reference":
+        return reference_paged_attention(query, key_pages, value_pages, tables, scoring)
+    query = native.with_contiguous_rows(query)
+    out = query.new_empty(*query.shape[:2], value_pages.shape[2])
+    sequences = tables.query_start.shape[0] - 1
+    native.module().paged_attention(
+        *map(native.rows, (query, key_pages, value_pages)),
+        sequences,
+        native.vector(tables.query_start, torch.int32, sequences + 1),
+        native.vector(tables.page_start, torch.int64, sequences + 1),
+        native.vector(tables.pages, torch.int32, tables.pages.shape[0]),
+        scoring,
+        native.rows(out),
+    )
+    return out
+
+
+def reference_paged_attention(
+    query: Tensor, key_pages: Tensor, value_pages: Tensor, tables: PageTables, scoring: Scoring
+) -> Tensor:
+    outputs = []
+    spans = zip(pairwise(tables.query_start.tolist()), pairwise(tables.page_start.tolist()), strict=True)
+    for query_span, page_span in spans:
+        queries, pages = query[slice(*query_span)], tables.pages[slice(*page_span)]
+        position = torch.arange(len(pages), device=query.device)
+        distance = position[-len(queries) :, None] - position
+        keys, values = key_pages[pages], value_pages[pages]
+        outputs.append(masked_attention(queries, keys, values, distance >= 0, distance, scoring))
+    return torch.cat(outputs)

@@ -1,0 +1,114 @@
+"""Attention over a token tree, in which each token sees its ancestors and itself."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+from torch.utils.checkpoint import checkpoint
+
+from mage_kernels import native
+from mage_kernels.attention import Scoring, check_heads, masked_attention
+from mage_kernels.backend import Backend
+
+_MAX_SPLITS = 8  # each split of the backward pass holds its own copy of the keys' gradients
+
+
+@dataclass(frozen=True)
+class TreeLayout:
+    """A forest in depth-first order: query q sees key k when k <= q < subtree_end[k]."""
+
+    depth: Tensor  # [tokens] int32: also the token's position
+    subtree_end: Tensor
+    parent: Tensor  # -1 for a root
+
+    @classmethod
+    def from_depths(cls, depths: Sequence[int], device: torch.device | str = "cpu") -> "TreeLayout":
+        subtree_end, parent = [len(depths)] * len(depths), []
+        path: list[int] = []
+        for token, depth in enumerate(depths):
+            if not 0 <= depth <= len(path):
+                raise ValueError(f"token {token} has depth {depth}, which is not depth-first order")
+            while len(path) > depth:
+                subtree_end[path.pop()] = token
+            parent.append(path[-1] if path else -1)
+            path.append(token)
+        return cls(*torch.tensor([depths, subtree_end, parent], dtype=torch.int32, device=device))
+
+
+def tree_attention(
+    query: Tensor, key: Tensor, value: Tensor, layout: TreeLayout, scoring: Scoring, backend: Backend
+) -> Tensor:
+    """All of query, key, value and the result are [tokens, heads, dim]."""
+    check_heads(query, key, value)
+    if not len(query) == len(key) == len(layout.depth):
+        raise ValueError(f"{len(query)} queries and {len(key)} keys for a tree of {len(layout.depth)}")
+    if backend == "reference":
+        # Recomputed in the backward pass: every layer's N x N scores would not fit in memory at once.
+        return checkpoint(reference_tree_attention, query, key, value, layout, scoring, use_reentrant=False)
+    return _NativeTreeAttention.apply(query, key, value, layout, scoring)
+
+
+def reference_tree_attention(
+    query: Tensor, key: Tensor, value: Tensor, layout: TreeLayout, scoring: Scoring
+) -> Tensor:
+    index = torch.arange(len(query), device=query.device)
+    visible = (index <= index[:, None]) & (index[:, None] < layout.subtree_end)
+    return masked_attention(query, key, value, visible, layout.depth[:, None] - layout.depth, scoring)
+
+
+class _NativeTreeAttention(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, layout: TreeLayout, scoring: Scoring
+    ) -> Tensor:
+        query, key, value = map(native.with_contiguous_rows, (query, key, value))
+        out = query.new_empty(*query.shape[:2], value.shape[2])
+        log_sum_exp = query.new_empty(query.shape[:2])
+        native.module().tree_attention_forward(
+            *_shared_arguments(query, key, value, layout, scoring, out, log_sum_exp)
+        )
+        ctx.save_for_backward(query, key, value, out, log_sum_exp)
+        ctx.layout, ctx.scoring = layout, scoring
+        return out
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
+        query, key, value, out, log_sum_exp = ctx.saved_tensors
+        grad_out = native.with_contiguous_rows(grad_out)
+        threads = torch.get_num_threads()
+        splits = min(threads // math.gcd(threads, key.shape[1]), _MAX_SPLITS)  # equal work for each thread
+        grad_query = query.new_empty(query.shape)
+        grad_key, grad_value = key.new_zeros(splits, *key.shape), value.new_zeros(splits, *value.shape)
+        native.module().tree_attention_backward(
+            *_shared_arguments(query, key, value, ctx.layout, ctx.scoring, out, log_sum_exp),
+            native.rows(grad_out),
+            splits,
+            *map(native.rows, (grad_query, grad_key.flatten(0, 1), grad_value.flatten(0, 1))),
+        )
+        return grad_query, grad_key.sum(0), grad_value.sum(0), None, None
+
+
+def _shared_arguments(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    layout: TreeLayout,
+    scoring: Scoring,
+    out: Tensor,
+    log_sum_exp: Tensor,
+) -> tuple[object, ...]:
+    tokens = len(query)
+    tree = (layout.depth, layout.subtree_end, layout.parent)
+    return (
+        *map(native.rows, (query, key, value)),
+        tokens,
+        *(native.vector(part, torch.int32, tokens) for part in tree),
+        scoring,
+        native.rows(out),
+        log_sum_exp.data_ptr(),
+    )
