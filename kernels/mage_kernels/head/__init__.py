@@ -10,7 +10,9 @@ from mage_kernels.head.reference import reference_head_loss, reference_token_log
 __all__ = ["Head", "HeadLoss", "Objective", "Targets", "head_loss", "token_logprobs"]
 
 
-def head_loss(hidden: Tensor, head: Head, targets: Targets, objective: Objective, backend: Backend) -> HeadLoss:
+def head_loss(
+    hidden: Tensor, head: Head, targets: Targets, objective: Objective, backend: Backend
+) -> HeadLoss:
     """The loss summed over the entries. Three GEMMs make it and its gradients; nothing is recomputed."""
     targets.check(hidden, head)
     if backend == "reference":

@@ -46,13 +46,23 @@ class FusedLoss(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad_loss: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-        return *(None if saved is None else saved * grad_loss for saved in ctx.saved_tensors), None, None, None
+        return (
+            *(None if saved is None else saved * grad_loss for saved in ctx.saved_tensors),
+            None,
+            None,
+            None,
+        )
 
 
 class FusedLogprobs(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, transform: LogitTransform, targets: Targets
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        transform: LogitTransform,
+        targets: Targets,
     ) -> Tensor:
         ctx.save_for_backward(hidden, weight, bias)
         ctx.transform, ctx.targets = transform, targets
@@ -86,7 +96,9 @@ def _run_chunks(
             logits += head.bias
         if targets.allowed is not None:
             logits.masked_fill_(~targets.allowed[chunk], -torch.inf)
-        head_rows(logits, head.transform, entry_start[first : chunk.stop + 1], targets.column, objective, results)
+        head_rows(
+            logits, head.transform, entry_start[first : chunk.stop + 1], targets.column, objective, results
+        )
         if grad_hidden is not None:
             torch.mm(logits, head.weight, out=grad_hidden[chunk])
         if grad_weight is not None:

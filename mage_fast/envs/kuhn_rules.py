@@ -1,0 +1,40 @@
+"""Kuhn poker's payoffs and opponents. A line is the moves so far, as a string of p (pass) and b (bet)."""
+
+from fractions import Fraction
+from itertools import permutations
+
+CARDS = "JQK"
+DEALS = tuple(permutations(range(3), 2))  # (the player's card, the opponent's)
+SHOWDOWN_STAKES = {"pp": 1, "bb": 2, "pbb": 2}
+FOLDING_SEAT = {"bp": 1, "pbp": 0}
+
+_THIRD = Fraction(1, 3)
+_BLUFF = Fraction(1, 6)  # any value from 0 to 1/3 gives the first player an equilibrium
+
+
+def _by_pending_bet(free: tuple[int, ...], facing: tuple[int, ...]) -> dict[str, tuple[Fraction | int, ...]]:
+    return {"": free, "p": free, "b": facing, "pb": facing}
+
+
+# The chance that an opponent bets or calls, by line and by its card.
+BET_CHANCE: dict[str, dict[str, tuple[Fraction | int, ...]]] = {
+    "conservative": _by_pending_bet((0, 0, 1), (0, 0, 1)),
+    "aggressive": _by_pending_bet((1, 1, 1), (0, 1, 1)),
+    "intermediate": _by_pending_bet((0, 1, 1), (0, 0, 1)),
+    "nash": {
+        "": (_BLUFF, 0, 3 * _BLUFF),
+        "p": (_THIRD, 0, 1),
+        "b": (0, _THIRD, 1),
+        "pb": (0, _BLUFF + _THIRD, 1),
+    },
+}
+
+
+def is_over(line: str) -> bool:
+    return line in SHOWDOWN_STAKES or line in FOLDING_SEAT
+
+
+def chips_won(line: str, seat: int, card: int, other_card: int) -> int:
+    if line in FOLDING_SEAT:
+        return -1 if FOLDING_SEAT[line] == seat else 1
+    return SHOWDOWN_STAKES[line] * (1 if card > other_card else -1)

@@ -1,0 +1,32 @@
+"""What an environment is. docs/environments.md describes the optional attributes too."""
+
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+Split = Literal["train", "test"]
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    text: str  # what the player sees now; it stays in the context
+    reward: float = 0.0
+    done: bool = False
+    success: bool = False  # whether the episode is won, if it ends here
+    valid: bool = True  # whether the action was accepted
+    anchor: str | None = None  # the visible state, without history; the text by default
+    legal_actions: tuple[str, ...] | None = None  # needed by `--actions choice`
+    hint: str = ""  # shown for this turn only
+    task: str = ""  # from reset: what holds in every episode, shown once after the rules
+
+
+class Env(Protocol):
+    rules: str
+
+    def reset(self, seed: int, split: Split) -> Step:
+        """Draws a task from the seed alone, and starts its first episode."""
+
+    def restart(self) -> Step:
+        """Starts the next episode of the same task."""
+
+    def step(self, action: str) -> Step:
+        """Plays one turn."""

@@ -1,0 +1,97 @@
+"""Tic-tac-toe against an unnamed opponent. The player is always X; cell = 3 * row + column."""
+
+import random
+from collections.abc import Callable
+from functools import partial
+
+from mage_fast.envs.population import parse_population
+from mage_fast.envs.protocol import Split, Step
+from mage_fast.envs.tictactoe_search import FULL, HAS_LINE, free_cells, mcts_move, move_value
+
+WIN_REWARD = 10.0
+_ORDERS = ("402681357", "026841357", "135740268", "048261357", "246081357", "862047531")
+
+
+def _random(mover: int, other: int, rng: random.Random) -> int:
+    return rng.choice(free_cells(mover, other))
+
+
+def _perfect(mover: int, other: int, rng: random.Random) -> int:
+    values = {cell: move_value(mover, other, cell) for cell in free_cells(mover, other)}
+    return rng.choice([cell for cell, value in values.items() if value == max(values.values())])
+
+
+def _mcts(simulations: int, mover: int, other: int, rng: random.Random) -> int:
+    return mcts_move(mover, other, simulations, rng.getrandbits(32))
+
+
+def _first_free(order: str, mover: int, other: int, rng: random.Random) -> int:
+    return min(free_cells(mover, other), key=lambda cell: order.index(str(cell)))
+
+
+OPPONENTS: dict[str, Callable[[int, int, random.Random], int]] = {
+    "random": _random,
+    "perfect": _perfect,
+    "mcts-100": partial(_mcts, 100),
+    "mcts-1000": partial(_mcts, 1000),
+    **{f"list-{order}": partial(_first_free, order) for order in _ORDERS},
+}
+_POPULATION = ",".join(["mcts-100:8", *(f"list-{order}" for order in _ORDERS), "random:2"])
+
+
+class TicTacToe:
+    max_turns = 8
+    rules = (
+        "Tic-tac-toe. You are X and they are O. Three in a row, column or diagonal wins. "
+        "A move is the number of a free cell:\n0 1 2\n3 4 5\n6 7 8"
+    )
+
+    def __init__(self, opponents: str = _POPULATION) -> None:
+        self.population = parse_population(opponents, tuple(OPPONENTS))
+        self.held_out = () if "mcts-1000" in self.population else ("mcts-1000",)
+
+    def reset(self, seed: int, split: Split, opponent: str = "random", seat: int = 0) -> Step:
+        """With at most nine openings there is nothing to hold out, so both splits have them all."""
+        self._rng = random.Random(seed)
+        self._opponent = OPPONENTS[opponent]
+        self._opening = self._opponent(0, 0, self._rng) if seat == 1 else None
+        return self.restart()
+
+    def restart(self) -> Step:
+        self._xs = 0
+        self._os = 0 if self._opening is None else 1 << self._opening
+        return self._await_move("You start." if self._opening is None else f"They start at {self._opening}.")
+
+    def step(self, action: str) -> Step:
+        if action.strip() not in self._legal_actions():
+            return self._await_move("That is not a free cell.", valid=False)
+        self._xs |= 1 << int(action)
+        if HAS_LINE[self._xs]:
+            return self._finish("You have three in a line.", WIN_REWARD)
+        news = ""
+        if self._xs | self._os != FULL:
+            cell = self._opponent(self._os, self._xs, self._rng)
+            self._os |= 1 << cell
+            news = f"They take {cell}. "
+        if HAS_LINE[self._os]:
+            return self._finish(f"{news}They have three in a line.", -WIN_REWARD)
+        if self._xs | self._os == FULL:
+            return self._finish(f"{news}It is a draw.", 0.0)
+        return self._await_move(news.strip())
+
+    def _legal_actions(self) -> tuple[str, ...]:
+        return tuple(map(str, free_cells(self._xs, self._os)))
+
+    def _board(self) -> str:
+        marks = ["X" if self._xs >> cell & 1 else "O" if self._os >> cell & 1 else "." for cell in range(9)]
+        return "\n".join(" ".join(marks[row : row + 3]) for row in (0, 3, 6))
+
+    def _await_move(self, news: str, valid: bool = True) -> Step:
+        board, legal = self._board(), self._legal_actions()
+        text = f"{news}\n{board}" if valid else news
+        return Step(
+            text, valid=valid, anchor=board, legal_actions=legal, hint=f"Free cells: {' '.join(legal)}"
+        )
+
+    def _finish(self, news: str, reward: float) -> Step:
+        return Step(f"{news}\n{self._board()}", reward=reward, done=True, success=reward > 0)

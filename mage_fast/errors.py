@@ -1,0 +1,34 @@
+"""Errors that a user can act on, and how a command reports them."""
+
+import difflib
+import sys
+from collections.abc import Callable, Iterable
+
+
+class UsageError(Exception):
+    """A mistake in the flags, a file, the model or the environment."""
+
+
+def run_command(command: Callable[[], None]) -> None:
+    """Ends a user's mistake with one line and status 2. Any other exception keeps its traceback."""
+    try:
+        command()
+    except UsageError as error:
+        print("error:", " ".join(str(error).split()), file=sys.stderr)
+        sys.exit(2)
+    except KeyboardInterrupt:
+        print("interrupted", file=sys.stderr)
+        sys.exit(130)
+
+
+def unknown_name(kind: str, name: str, known: Iterable[str]) -> UsageError:
+    names = list(known)
+    if nearest := difflib.get_close_matches(name, names, n=1):
+        advice = f"did you mean {nearest[0]}?"
+    else:
+        advice = f"choose from {', '.join(names)}" if 0 < len(names) <= 10 else "there is none like it"
+    return UsageError(f"unknown {kind} {name!r}: {advice}")
+
+
+def first_line(error: BaseException) -> str:
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)

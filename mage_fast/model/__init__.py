@@ -1,0 +1,1 @@
+"""A transformers decoder with our attention and head."""

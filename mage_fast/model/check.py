@@ -1,0 +1,92 @@
+"""Switches a model to our attention, and refuses it unless it still computes the same log-probs."""
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from mage_fast.errors import first_line
+from mage_fast.model.attention import ATTENTION_NAME, UnsupportedModelError, run_decoder
+from mage_fast.model.policy import Policy, Predictions, TokenTree
+from mage_kernels.attention import Scoring
+from mage_kernels.backend import Backend
+from mage_kernels.head import Targets
+from mage_kernels.tree_attention import TreeLayout
+
+TOLERANCE = 1e-3  # in log-prob: rounding stays under 1e-4 in fp32, and a missed feature is far above
+
+# Two branches after a trunk. Recurrence, or a position that ignores `position_ids`, spoils the second.
+_DEPTHS = [*range(12), *range(5, 11)]
+_PATHS = ([*range(12)], [*range(5), *range(12, 18)])
+_TARGETS_PER_NODE = 8
+
+
+def checked_policy(model: PreTrainedModel, vocabulary: int, backend: Backend, max_context: int) -> Policy:
+    """`model` must come with eager attention: its own reference, and the only kind that applies soft caps."""
+    config = model.config.get_text_config()
+    if other := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
+        raise UnsupportedModelError(f"it has {', '.join(sorted(other))} layers, which cannot run on a tree")
+    policy = Policy(model.eval(), vocabulary, backend)
+    generator = torch.Generator().manual_seed(0)
+    tokens = torch.randint(policy.vocabulary, (len(_DEPTHS),), generator=generator).to(policy.device)
+    targets = torch.randint(policy.vocabulary, (len(_DEPTHS), _TARGETS_PER_NODE), generator=generator)
+    targets = targets.to(policy.device)
+    try:
+        with torch.no_grad():
+            expected = _own_logprobs(model, tokens, policy.vocabulary).gather(1, targets)
+            model.set_attn_implementation(ATTENTION_NAME)
+            _check_windows(config, [layer.window for *_, layer in probe_attention(policy)], max_context)
+            gap = (_tree_logprobs(policy, tokens, targets) - expected).abs().max().item()
+    except UnsupportedModelError:
+        raise
+    except Exception as error:
+        raise UnsupportedModelError(f"it failed on a short input ({first_line(error)})") from error
+    if not gap <= TOLERANCE:
+        raise UnsupportedModelError(
+            f"on a branching input its log-probs differ from ours by {gap:.2g}; "
+            "it may have recurrent layers, or a head that we do not know"
+        )
+    return policy
+
+
+@torch.no_grad()
+def probe_attention(policy: Policy) -> list[tuple[torch.Size, torch.Size, Scoring]]:
+    """For each attention call of a forward pass: one token's key shape and value shape, and the scoring."""
+    calls = []
+
+    def record(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        calls.append((key.shape[1:], value.shape[1:], scoring))
+        return query.new_zeros(*query.shape[:2], value.shape[2])
+
+    zero = torch.zeros(1, dtype=torch.int64, device=policy.device)
+    run_decoder(policy.decoder, zero, zero, record)
+    if not calls:
+        raise UnsupportedModelError("it does not use transformers' attention interface")
+    return calls
+
+
+def _own_logprobs(model: PreTrainedModel, tokens: Tensor, vocabulary: int) -> Tensor:
+    logprobs = torch.empty(len(tokens), vocabulary, device=tokens.device)
+    for path in _PATHS:
+        logprobs[path] = (
+            model(input_ids=tokens[path][None], use_cache=False).logits[0, :, :vocabulary].log_softmax(-1)
+        )
+    return logprobs
+
+
+def _tree_logprobs(policy: Policy, tokens: Tensor, targets: Tensor) -> Tensor:
+    nodes = torch.arange(len(tokens), device=tokens.device)
+    predictions = Predictions(nodes, Targets(nodes.repeat_interleave(_TARGETS_PER_NODE), targets.flatten()))
+    tree = TokenTree(tokens, TreeLayout.from_depths(_DEPTHS, tokens.device), [predictions])
+    return policy.logprobs(tree, temperature=1.0)[0].view_as(targets)
+
+
+def _check_windows(config: PreTrainedConfig, passed: list[int], max_context: int) -> None:
+    """Some models apply a window through their mask alone, and a short input would not show its loss."""
+    window = getattr(config, "sliding_window", None) or 0
+    kinds = getattr(config, "layer_types", None) or ["sliding_attention"]
+    calls_per_kind = max(1, len(passed) // len(kinds))
+    expected = [window if kind == "sliding_attention" else 0 for kind in kinds for _ in range(calls_per_kind)]
+    if 0 < window < max_context and passed != expected:
+        raise UnsupportedModelError(
+            f"it does not tell attention of its sliding window, so --max-context-tokens can be at most {window}"
+        )

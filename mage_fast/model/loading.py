@@ -1,0 +1,131 @@
+"""Finds a model, reads its config and tokenizer, and only then its weights."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig, PreTrainedModel
+
+from mage_fast.errors import UsageError, first_line
+from mage_fast.model.attention import UnsupportedModelError
+from mage_fast.model.check import checked_policy
+from mage_fast.model.policy import Policy
+from mage_fast.model.tiny import TINY, TINY_MARK, WIDTH, tiny_model, tiny_tokenizer
+from mage_fast.settings.defaults import ModelFacts
+from mage_kernels.backend import Backend
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    name: str
+    tokenizer: Any
+    facts: ModelFacts
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    policy: Policy
+    model: PreTrainedModel  # shares the policy's weights
+    tokenizer: Any
+
+    def declared_stop_ids(self) -> list[int]:
+        sources = (self.tokenizer, self.model.config.get_text_config(), self.model.generation_config)
+        declared = [getattr(source, "eos_token_id", None) for source in sources]
+        return [i for ids in declared if ids is not None for i in ([ids] if isinstance(ids, int) else ids)]
+
+    def save(self, folder: Path) -> None:
+        try:
+            self.model.generation_config.validate(strict=True)
+        except ValueError:
+            # Models ship settings that load but cannot be saved, such as top-k without sampling.
+            ids = ("bos_token_id", "eos_token_id", "pad_token_id")
+            kept = {name: getattr(self.model.generation_config, name) for name in ids}
+            self.model.generation_config = transformers.GenerationConfig(**kept)
+        self.model.save_pretrained(folder)
+        self.tokenizer.save_pretrained(folder)
+
+
+def find_model(name: str, tiny_texts: Iterable[str]) -> ModelSource:
+    """`tiny_texts` are read only for `tiny`, whose words they supply."""
+    transformers.logging.disable_progress_bar()
+    if name == TINY:
+        return ModelSource(name, tiny_tokenizer(tiny_texts), ModelFacts(True, WIDTH, has_chat_template=False))
+    if Path(name).is_dir() and not Path(name, "config.json").is_file():
+        raise UsageError(f"cannot load model {name}: the folder has no config.json")
+    if not Path(name).exists() and (name.startswith((".", "/", "~")) or name.count("/") > 1):
+        raise UsageError(f"cannot load model {name}: there is no such folder")
+    with _blaming(name):
+        config = AutoConfig.from_pretrained(name, trust_remote_code=False).get_text_config()
+        if getattr(config, "is_encoder_decoder", False):
+            raise UsageError(f"cannot train {name}: it is an encoder-decoder, not a decoder")
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:  # what transformers makes of no files
+        raise UsageError(f"cannot load model {name}: it has no tokenizer files")
+    facts = ModelFacts(
+        getattr(config, TINY_MARK, False),
+        getattr(config, "hidden_size", 0),
+        bool(tokenizer.chat_template),
+        *context_limit(config),
+    )
+    return ModelSource(name, tokenizer, facts)
+
+
+def load_model(
+    source: ModelSource, seed: int, max_context: int, device: torch.device, backend: Backend
+) -> LoadedModel:
+    model: Any = (
+        tiny_model(source.tokenizer, seed, max_context) if source.name == TINY else _read(source.name)
+    )
+    vocabulary = max(source.tokenizer.get_vocab().values()) + 1
+    try:
+        policy = checked_policy(model.to(device), vocabulary, backend, max_context)
+    except UnsupportedModelError as error:
+        raise UsageError(f"cannot train {source.name}: {error}") from error
+    return LoadedModel(policy, model, source.tokenizer)
+
+
+def context_limit(config: PreTrainedConfig) -> tuple[int | None, str]:
+    limit, reason = getattr(config, "max_position_embeddings", None), "that is its number of positions"
+    rope = getattr(config, "rope_parameters", None) or {}
+    for parameters in [rope, *(per_layer for per_layer in rope.values() if isinstance(per_layer, dict))]:
+        kind = parameters.get("rope_type", "")
+        if kind == "longrope" or "dynamic" in kind:
+            reason = f"past that its {kind} rope depends on the batch's length, which a cache cannot follow"
+        if kind == "longrope":
+            limit = parameters.get("original_max_position_embeddings", limit)
+    return limit, reason
+
+
+def _read(name: str) -> PreTrainedModel:
+    with _blaming(name):
+        model, report = AutoModelForCausalLM.from_pretrained(
+            name,
+            dtype=torch.float32,  # the master weights: in bf16 a small step would round away
+            attn_implementation="eager",
+            trust_remote_code=False,
+            output_loading_info=True,
+        )
+    if missing := sorted(report["missing_keys"]):
+        raise UsageError(
+            f"cannot load model {name}: its files lack {len(missing)} weights, such as {missing[0]}"
+        )
+    return model
+
+
+@contextmanager
+def _blaming(name: str) -> Iterator[None]:
+    """The hub, the parsers and the weight readers each have exceptions and warnings of their own."""
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    try:
+        yield
+    except UsageError:
+        raise
+    except Exception as error:
+        raise UsageError(f"cannot load model {name}: {first_line(error)}") from error
+    finally:
+        transformers.logging.set_verbosity(verbosity)

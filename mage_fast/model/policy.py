@@ -1,0 +1,104 @@
+"""The trained module: a decoder run over a token tree, and its head fused with the loss."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers import PreTrainedModel
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from mage_fast.errors import UsageError
+from mage_fast.model.attention import UnsupportedModelError, run_decoder
+from mage_kernels.attention import Scoring
+from mage_kernels.backend import Backend
+from mage_kernels.head import Head, HeadLoss, Objective, Targets, head_loss, token_logprobs
+from mage_kernels.logits import LogitTransform
+from mage_kernels.tree_attention import TreeLayout, tree_attention
+
+
+@dataclass(frozen=True)
+class Predictions:
+    """Tokens that one head predicts from nodes of a tree."""
+
+    nodes: Tensor  # the node behind each of the head's rows
+    targets: Targets
+    columns: Tensor | None = None  # the tokens that the head is cut down to; None for the whole vocabulary
+
+
+@dataclass(frozen=True)
+class TokenTree:
+    tokens: Tensor  # depth-first
+    layout: TreeLayout
+    predictions: Sequence[Predictions]
+
+
+class Policy(nn.Module):
+    def __init__(self, model: PreTrainedModel, vocabulary: int, backend: Backend) -> None:
+        """`vocabulary` is the tokenizer's size: the head's rows beyond it are never used."""
+        super().__init__()
+        head = model.get_output_embeddings()
+        if type(head) is not nn.Linear or model.base_model is model:
+            raise UnsupportedModelError("it is not a decoder followed by a linear head")
+        self.decoder: nn.Module = model.base_model
+        self.head: nn.Linear = head
+        self.vocabulary = min(vocabulary, head.out_features)
+        self.backend = backend
+        config = model.config.get_text_config()
+        scale = (getattr(config, "logit_scale", None) or 1.0) / (
+            getattr(config, "logits_scaling", None) or 1.0
+        )
+        self.transform = LogitTransform(scale, getattr(config, "final_logit_softcapping", None) or 0.0)
+        self.eval()  # for good: dropout would make the trainer disagree with the sampler
+
+    @property
+    def device(self) -> torch.device:
+        return self.head.weight.device
+
+    def forward(self, tree: TokenTree, objectives: Sequence[Objective], temperature: float) -> list[HeadLoss]:
+        """One loss for each of the tree's predictions."""
+        hidden = self._hidden_states(tree)
+        return [
+            head_loss(
+                hidden[part.nodes],
+                self.head_over(part.columns, temperature),
+                part.targets,
+                goal,
+                self.backend,
+            )
+            for part, goal in zip(tree.predictions, objectives, strict=True)
+        ]
+
+    def logprobs(self, tree: TokenTree, temperature: float) -> list[Tensor]:
+        hidden = self._hidden_states(tree)
+        return [
+            token_logprobs(
+                hidden[part.nodes], self.head_over(part.columns, temperature), part.targets, self.backend
+            )
+            for part in tree.predictions
+        ]
+
+    def head_over(self, columns: Tensor | None, temperature: float) -> Head:
+        weight, bias = self.head.weight, self.head.bias
+        if columns is not None or self.vocabulary < len(weight):
+            rows = slice(self.vocabulary) if columns is None else columns
+            weight, bias = weight[rows], None if bias is None else bias[rows]  # type: ignore[assignment]
+        return Head(weight, bias, self.transform._replace(temperature=temperature))
+
+    def recompute_layers(self) -> None:
+        """Gradient checkpointing. transformers' own switch works only in training mode, with dropout on."""
+        layers = [
+            module for module in self.decoder.modules() if isinstance(module, GradientCheckpointingLayer)
+        ]
+        if not layers:
+            raise UsageError("this model has no layers that --gradient-checkpointing can recompute")
+        for layer in layers:
+            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+
+    def _hidden_states(self, tree: TokenTree) -> Tensor:
+        def attend(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+            return tree_attention(query, key, value, tree.layout, scoring, self.backend)
+
+        return run_decoder(self.decoder, tree.tokens, tree.layout.depth.long(), attend)

@@ -1,0 +1,34 @@
+"""Says why an iteration taught the model little or nothing. Such runs otherwise end looking well."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from mage_fast.credit.advantages import CreditedRow
+from mage_fast.settings.config import Config
+from mage_fast.trials.records import Trial
+
+_LARGE_GAP = 0.01  # rounding alone gives about 1e-6 in fp32
+
+
+def diagnose(
+    metrics: dict[str, Any], trials: Sequence[Trial], rows: Sequence[CreditedRow], config: Config
+) -> Iterator[str]:
+    if metrics["overflowed_trials"]:
+        yield f"some trials were cut short by --max-context-tokens {config.max_context_tokens}"
+    if metrics["skipped_steps"]:
+        yield "a step was skipped, because its gradient was not finite"
+    if metrics["logprob_gap"] > _LARGE_GAP:
+        yield f"the sampler's and the trainer's log-probs differ by more than {_LARGE_GAP}: see logprob_gap"
+    if metrics["iteration"] <= config.warmup_iterations:
+        return
+    if not metrics["sampled_tokens"]:
+        yield "nothing is being learned: the model had no token to choose"
+    elif rows and metrics["invalid_rate"] == 1:
+        yield (
+            "nothing is being learned about the task: every reply was invalid; "
+            "try --actions choice, a higher --max-reply-tokens or a stronger model"
+        )
+    elif not any(episode.reward for trial in trials for episode in trial.episodes):
+        yield "nothing is being learned about the task: every reward was 0, so no trial is better than another"
+    elif not any(credited.advantage for credited in rows):
+        yield "nothing is being learned: every advantage was 0, as the trials of each group scored the same"

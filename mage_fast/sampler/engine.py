@@ -1,0 +1,161 @@
+"""Continuous batching. Each trial is a generator that yields a request and is sent the reply."""
+
+from collections.abc import Callable, Generator, Iterable
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any, TypeVar
+
+import torch
+
+from mage_fast.model.choices import ChoiceColumns
+from mage_fast.model.policy import Policy
+from mage_fast.sampler.inference import InferenceModel
+from mage_fast.sampler.pages import PageTable, PageTree, empty_table
+from mage_fast.sampler.requests import Choices, Reply, Request, Sampling
+from mage_fast.seeds import token_keys
+from mage_fast.tokens import Tokens, shared_length
+
+MAX_LIVE_TRIALS = 512  # bounds a step's logits, and the environments that exist at once
+MAX_STEP_TOKENS = 2048  # bounds a step's activations; a longer prompt takes several steps
+_DECODE_MARGIN = 16  # pages left for each older trial when a prompt is admitted, so it is not paused at once
+
+Result = TypeVar("Result")
+
+
+@dataclass(slots=True)
+class _Sequence:
+    """A live trial, and the reply that it is waiting for."""
+
+    number: int
+    trial: Generator[Request, Reply, Any]
+    request: Request = field(init=False)
+    choices: Choices | None = None  # where the reply stands in the request's trie
+    tokens: list[int] = field(default_factory=list)  # the prompt and the reply so far
+    table: PageTable = field(default_factory=empty_table)  # the pages of the first len(table) tokens
+    logprobs: list[float] = field(default_factory=list)
+    allowed: list[Tokens] = field(default_factory=list)
+
+    def begin(self, request: Request) -> None:
+        del self.table[shared_length(tuple(self.tokens), request.prompt) :]
+        self.request, self.choices = request, request.choices
+        self.tokens, self.logprobs, self.allowed = list(request.prompt), [], []
+        self._take_forced_tokens()
+
+    def accept(self, token: int, logprob: float) -> None:
+        self._append(token, logprob)
+        self._take_forced_tokens()
+
+    def reply(self, stop_ids: frozenset[int]) -> Reply | None:
+        """None while it is unfinished."""
+        if self.choices is None:
+            complete = bool(self.logprobs) and self.tokens[-1] in stop_ids
+        else:
+            complete = not self.choices.allowed
+        if not complete and len(self.logprobs) < self.request.max_tokens:
+            return None
+        allowed = None if self.choices is None else tuple(self.allowed)
+        return Reply(tuple(self.tokens[len(self.request.prompt) :]), tuple(self.logprobs), allowed, complete)
+
+    def _take_forced_tokens(self) -> None:
+        while self.choices is not None and len(self.choices.allowed) == 1:
+            self._append(self.choices.allowed[0], 0.0)
+
+    def _append(self, token: int, logprob: float) -> None:
+        self.tokens.append(token)
+        self.logprobs.append(logprob)
+        if self.choices is not None:
+            self.allowed.append(self.choices.allowed)
+            self.choices = self.choices.after[token]
+
+
+class Sampler:
+    def __init__(self, policy: Policy, stop_ids: frozenset[int], cache_gb: float, max_context: int) -> None:
+        self._model = InferenceModel(policy, cache_gb, max_context)
+        self._pages = PageTree(self._model.capacity)
+        self._stop_ids, self._device = stop_ids, policy.device
+        self.computed_tokens = 0  # since the weights last changed
+
+    def weights_changed(self) -> None:
+        self._model.refresh()
+        self._pages.clear()
+        self.computed_tokens = 0
+
+    @torch.no_grad()
+    def run(
+        self,
+        trials: Iterable[Generator[Request, Reply, Result]],
+        sampling: Sampling,
+        on_trial_end: Callable[[], None] = lambda: None,
+    ) -> list[Result]:
+        """Plays the trials to their ends, each at its own pace, and returns their results in order."""
+        unstarted = (_Sequence(number, trial) for number, trial in enumerate(trials))
+        live: list[_Sequence] = []  # oldest first
+        results: dict[int, Result] = {}
+
+        def goes_on(sequence: _Sequence, reply: Reply | None) -> bool:
+            try:
+                if not sequence.tokens:
+                    sequence.begin(next(sequence.trial))
+                    reply = sequence.reply(self._stop_ids)
+                while reply is not None:  # a choice of one is answered without the model
+                    sequence.begin(sequence.trial.send(reply))
+                    reply = sequence.reply(self._stop_ids)
+            except StopIteration as end:
+                results[sequence.number] = end.value
+                on_trial_end()
+                return False
+            return True
+
+        while True:
+            live += islice((new for new in unstarted if goes_on(new, None)), MAX_LIVE_TRIALS - len(live))
+            if not live:
+                return [results[number] for number in range(len(results))]
+            self._compute(live)
+            self._draw(
+                [sequence for sequence in live if len(sequence.table) == len(sequence.tokens)], sampling
+            )
+            live = [sequence for sequence in live if goes_on(sequence, sequence.reply(self._stop_ids))]
+
+    def _compute(self, live: list[_Sequence]) -> None:
+        """One forward pass over the tokens that are not cached. Short of pages, the youngest trials pause."""
+        tokens: list[int] = []
+        tables, counts = [], []
+        for older, sequence in enumerate(live):
+            self._pages.match(sequence.table, sequence.tokens)
+            cached = len(sequence.table)
+            missing = len(sequence.tokens) - cached
+            count = min(missing, MAX_STEP_TOKENS - len(tokens))
+            if count == 0:
+                continue
+            wanted = missing + (_DECODE_MARGIN * older if missing > 1 else 0)
+            if self._pages.vacant < wanted and not self._make_room(wanted, live, older):
+                break
+            new_tokens = tuple(sequence.tokens[cached : cached + count])
+            self._pages.extend(sequence.table, new_tokens)
+            tokens += new_tokens
+            tables.append(sequence.table)
+            counts.append(count)
+        if tokens:
+            self._model.compute(tokens, tables, counts)
+            self.computed_tokens += len(tokens)
+
+    def _make_room(self, wanted: int, live: list[_Sequence], older: int) -> bool:
+        found = self._pages.make_room(wanted, [sequence.table for sequence in live], protected=older + 1)
+        if not found and older == 0:
+            raise ValueError(f"{len(live[0].tokens)} tokens do not fit a cache of {self._pages.capacity}")
+        return found
+
+    def _draw(self, ready: list[_Sequence], sampling: Sampling) -> None:
+        writing = [sequence for sequence in ready if sequence.choices is None]
+        choosing = [sequence for sequence in ready if sequence.choices is not None]
+        for batch in filter(None, (writing, choosing)):
+            allowed = [sequence.choices.allowed for sequence in batch if sequence.choices is not None]
+            keys = token_keys([(s.request.trial_seed, s.request.row, len(s.logprobs)) for s in batch])
+            tokens, logprobs = self._model.draw(
+                [sequence.table[-1] for sequence in batch],
+                torch.from_numpy(keys),
+                sampling,
+                ChoiceColumns.of(allowed, self._device) if allowed else None,
+            )
+            for sequence, token, logprob in zip(batch, tokens, logprobs, strict=True):
+                sequence.accept(token, logprob)

@@ -1,0 +1,75 @@
+"""Which page of the cache holds which token: a prefix tree with one page per node.
+
+Trials part ways at any token, so a page holds one. Nothing is ever copied, and no token is computed twice.
+"""
+
+from array import array
+from collections.abc import Sequence
+from typing import TypeAlias
+
+import numpy as np
+
+from mage_fast.tokens import Tokens
+
+PageTable: TypeAlias = "array[int]"  # a sequence's pages, by position
+_ROOT = -1
+
+
+def empty_table() -> PageTable:
+    return array("i")
+
+
+class PageTree:
+    """A page that no table holds is free at once, but it can still be matched until its room is needed."""
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self.clear()
+
+    def clear(self) -> None:
+        self._child: dict[tuple[int, int], int] = {}  # (parent page, token) -> page
+        self._edge: dict[int, tuple[int, int]] = {}  # the inverse
+        self._recycled: list[int] = []
+
+    @property
+    def vacant(self) -> int:
+        return self.capacity - len(self._edge)
+
+    def match(self, table: PageTable, tokens: Sequence[int]) -> None:
+        """Extends the table over the following tokens that are cached."""
+        page = table[-1] if table else _ROOT
+        for position in range(len(table), len(tokens)):
+            page = self._child.get((page, tokens[position]), _ROOT)
+            if page == _ROOT:
+                return
+            table.append(page)
+
+    def extend(self, table: PageTable, tokens: Tokens) -> None:
+        """Gives new tokens a page each. The caller computes them in its next forward pass."""
+        page = table[-1] if table else _ROOT
+        for token in tokens:
+            edge = page, token
+            # Low pages first, so that a cache with room to spare never touches most of its memory.
+            page = self._recycled.pop() if self._recycled else len(self._edge)
+            self._child[edge], self._edge[page] = page, edge
+            table.append(page)
+
+    def make_room(self, wanted: int, tables: Sequence[PageTable], protected: int) -> bool:
+        """Reclaims the pages that no table holds, first emptying tables from the end if that is too few.
+
+        The first `protected` tables stay. A table is a whole path, so a page that goes takes its subtree along.
+        """
+        holders = np.bincount(np.concatenate(tables), minlength=len(self._edge) + len(self._recycled))
+        held = np.count_nonzero(holders)
+        for table in reversed(tables[protected:]):
+            if self.capacity - held >= wanted:
+                break
+            pages = np.array(table)
+            holders[pages] -= 1
+            held -= np.count_nonzero(holders[pages] == 0)
+            del table[:]
+        holders[self._recycled] = 1  # not to be recycled twice
+        for page in np.flatnonzero(holders == 0).tolist():
+            del self._child[self._edge.pop(page)]
+            self._recycled.append(page)
+        return self.vacant >= wanted

@@ -1,0 +1,96 @@
+"""Every setting, once: flags, config keys, help and bounds all come from this class."""
+
+import math
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal
+
+from mage_fast.errors import UsageError, unknown_name
+from mage_fast.settings.values import convert
+
+FORMAT = 1  # of config.json and the run folder around it
+
+Algo = Literal["mage", "lamer"]
+Memory = Literal["history", "reflection", "both", "none"]
+
+
+def _setting(default: object, text: str, low: float = -math.inf, high: float = math.inf) -> Any:
+    """A default of None follows the other settings: see defaults.py."""
+    return field(default=default, metadata={"help": text, "bounds": (low, high)})
+
+
+@dataclass(frozen=True)
+class Config:
+    model: str = _setting("tiny", "tiny (built in, random weights), a Hugging Face name, or a folder")
+    env: str = _setting("kuhn", "kuhn, tictactoe, module:Class or file.py:Class")
+    env_option: dict[str, object] = field(
+        default_factory=dict, metadata={"help": "an option of the environment; may be repeated"}
+    )
+    algo: Algo = _setting("mage", "how episodes' rewards become returns")
+
+    memory: Memory = _setting("history", "what an episode is shown of earlier ones")
+    actions: Literal["text", "choice"] = _setting(None, "a tagged action in free text, or a legal action")
+    prompt_format: Literal["chat", "plain"] = _setting(None, "the model's chat template, or plain text")
+    thinking: bool = _setting(False, "turn on the chat template's thinking mode")
+    keep_reasoning: bool = _setting(False, "keep whole replies in the context, not only their actions")
+    stop_on_success: bool = _setting(False, "end a trial at its first win")
+    episodes: int = _setting(3, "episodes per trial", 1)
+    max_turns: int = _setting(None, "turns per episode", 1)
+    max_reply_tokens: int = _setting(None, "limit of a free-text reply", 1)
+    max_context_tokens: int = _setting(None, "limit of a prompt plus its reply", 2)
+    temperature: float = _setting(1.0, "of sampling and of the trained log-probs", 0)
+
+    groups: int = _setting(None, "tasks per iteration", 1)
+    group_size: int = _setting(8, "trials per task", 2)
+    iterations: int = _setting(None, "length of the run", 0)
+    updates_per_iteration: int = _setting(1, "optimiser steps per iteration, each on whole groups", 1)
+    warmup_iterations: int = _setting(None, "first iterations, which even out the choice of actions", 0)
+
+    reward_scale: float = _setting(None, "multiplies rewards, but not penalties")
+    step_gamma: float = _setting(0.95, "discount between turns", 0, 1)
+    episode_gamma: float = _setting(0.6, "discount between episodes", 0, 1)
+    invalid_penalty: float = _setting(0.5, "cost of an invalid row", 0)
+    length_penalty: float = _setting(0.0, "cost of a reply at its limit; free up to half of it", 0)
+    divide_by_std: bool = _setting(False, "divide each advantage term by its deviation")
+
+    lr: float = _setting(None, "AdamW's learning rate", 0)
+    weight_decay: float = _setting(None, "AdamW's weight decay", 0)
+    entropy_coef: float = _setting(None, "entropy bonus", 0)
+    kl_coef: float = _setting(0.0, "weight of the KL from the initial model", 0)
+    decay_iterations: int = _setting(None, "the rate and entropy bonus fall to 4%% over these; 0: never", 0)
+
+    eval_trials: int = _setting(None, "trials in each evaluation; 0 turns it off", 0)
+    eval_temperature: float = _setting(0.7, "temperature in evaluation; 0 is greedy", 0)
+    eval_top_p: float = _setting(0.8, "top-p in evaluation; 1 turns it off", 0, 1)
+    eval_top_k: int = _setting(20, "top-k in evaluation; 0 turns it off", 0)
+
+    backend: Literal["auto", "native", "triton", "reference"] = _setting("auto", "which kernels run")
+    device: str = _setting("auto", "auto, cpu, cuda or cuda:N")
+    kv_cache_gb: float = _setting(0.0, "the sampler's cache in GiB; 0: 4, or one whole context if more", 0)
+    micro_batch_tokens: int = _setting(None, "tokens in one forward and backward pass", 1)
+    gradient_checkpointing: bool = _setting(False, "recompute each layer in the backward pass")
+    seed: int = _setting(0, "decides the tasks, the samples and tiny's weights", 0)
+    log_trials: int = _setting(4, "trials written per iteration; -1 for all", -1)
+    out: str = _setting(None, "the run folder; by default a new one under runs/")
+
+    @property
+    def reflects(self) -> bool:
+        return self.memory in ("reflection", "both")
+
+
+SETTINGS = {setting.name: setting for setting in fields(Config)}
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def read_setting(name: str, value: object) -> Any:
+    if name not in SETTINGS:
+        raise unknown_name("setting", name, SETTINGS)
+    typed = convert(value, SETTINGS[name].type, flag(name))
+    if SETTINGS[name].type in (int, float):
+        low, high = SETTINGS[name].metadata["bounds"]
+        if not low <= typed <= high:
+            allowed = f"at least {low}" if high == math.inf else f"between {low} and {high}"
+            raise UsageError(f"{flag(name)} must be {allowed}, got {value}")
+    return typed

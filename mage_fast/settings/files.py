@@ -1,0 +1,54 @@
+"""Reads settings from YAML, or from a run's config.json."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from mage_fast.errors import UsageError
+from mage_fast.settings.config import FORMAT, read_setting
+from mage_fast.settings.values import convert
+
+
+def read_config_file(path: Path) -> dict[str, Any]:
+    try:
+        return _settings_from(_parse(path))
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from error
+    except (UsageError, ValueError, yaml.YAMLError) as error:
+        raise UsageError(f"{path}: {error}") from error
+
+
+def _parse(path: Path) -> object:
+    """Both parsers tell the encoding from the bytes. Left alone, both would keep the last of two equal keys."""
+    if path.suffix.lower() == ".json":
+        return json.loads(path.read_bytes(), object_pairs_hook=_unique_keys)
+    return yaml.load(path.read_bytes(), _UniqueKeyLoader)
+
+
+class _UniqueKeyLoader(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        return _unique_keys(self.construct_pairs(node, deep=True))
+
+
+def _unique_keys(pairs: list[tuple[Any, Any]]) -> dict[str, Any]:
+    mapping = {}
+    for key, value in pairs:
+        name = str(key).replace("-", "_")
+        if name in mapping:
+            raise UsageError(f"{key} is set twice")
+        mapping[name] = value
+    return mapping
+
+
+def _settings_from(content: object) -> dict[str, Any]:
+    if not isinstance(content, dict):
+        raise UsageError("expected settings as `name: value`")
+    stored_format = convert(content.pop("format", FORMAT), int, "format")
+    if stored_format > FORMAT:
+        raise UsageError(
+            f"it has format {stored_format}, and this mage_fast reads up to {FORMAT}: upgrade it"
+        )
+    content.pop("versions", None)
+    return {name: read_setting(name, value) for name, value in content.items()}

@@ -1,0 +1,57 @@
+"""The command line: one flag per setting, layered over a preset or a file."""
+
+import argparse
+from collections.abc import Iterable, Sequence
+from dataclasses import MISSING
+from typing import Any, Literal, NoReturn, get_args, get_origin
+
+from mage_fast.errors import UsageError, unknown_name
+from mage_fast.settings.config import SETTINGS, Config, flag, read_setting
+
+
+class FlagParser(argparse.ArgumentParser):
+    """Returns only what the user gave, since the defaults depend on it."""
+
+    def __init__(self, usage: str, description: str | None) -> None:
+        super().__init__(
+            usage=usage,
+            description=description,
+            argument_default=argparse.SUPPRESS,
+            allow_abbrev=False,  # a later flag could make an abbreviation ambiguous
+        )
+
+    def add_settings(self, names: Iterable[str]) -> None:
+        for name in names:
+            kind, default = SETTINGS[name].type, SETTINGS[name].default
+            text = SETTINGS[name].metadata["help"] + ("" if default in (None, MISSING) else f" [{default}]")
+            if kind is bool:
+                self.add_argument(flag(name), action=argparse.BooleanOptionalAction, help=text)
+            elif get_origin(kind) is dict:
+                self.add_argument(flag(name), action="append", metavar="KEY=VALUE", help=text)
+            else:
+                choices = "|".join(get_args(kind)) if get_origin(kind) is Literal else None
+                self.add_argument(flag(name), metavar=choices or ("TEXT" if kind is str else "N"), help=text)
+
+    def read(self, argv: Sequence[str] | None) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Returns the settings, and the other arguments."""
+        namespace, leftover = self.parse_known_args(argv)
+        if leftover and leftover[0].startswith("-"):
+            flags = [option for action in self._actions for option in action.option_strings]
+            raise unknown_name("flag", leftover[0].partition("=")[0], flags)
+        if leftover:
+            raise UsageError(f"unexpected argument {leftover[0]!r}")
+        given = vars(namespace)
+        settings = {name: read_setting(name, value) for name, value in given.items() if name in SETTINGS}
+        return settings, {name: value for name, value in given.items() if name not in SETTINGS}
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(message)
+
+
+def layer_settings(*layers: dict[str, Any]) -> Config:
+    """Later layers win. Options add up, until a layer names another environment."""
+    merged: dict[str, Any] = {"env": Config.env, "env_option": {}}
+    for layer in layers:
+        kept_options = merged["env_option"] if layer.get("env", merged["env"]) == merged["env"] else {}
+        merged |= layer | {"env_option": kept_options | layer.get("env_option", {})}
+    return Config(**merged)

@@ -1,0 +1,1 @@
+"""The update: rows become token trees, and trees become optimiser steps."""

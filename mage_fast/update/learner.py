@@ -1,0 +1,152 @@
+"""Optimiser steps on an iteration's rows."""
+
+import copy
+import math
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+import torch
+from torch import Tensor
+
+from mage_fast.credit.advantages import CreditedRow
+from mage_fast.model.policy import Policy
+from mage_fast.seeds import derive_seed
+from mage_fast.settings.config import Config
+from mage_fast.settings.defaults import TEXT_ENTROPY_COEF
+from mage_fast.update.batches import Entries, MicroBatch, micro_batches
+from mage_kernels.head import Objective
+
+MAX_GRAD_NORM = 1.0
+DECAY_FLOOR = 0.04
+
+
+@dataclass(frozen=True)
+class StepStats:
+    """Means over the step's sampled tokens."""
+
+    loss: float
+    entropy: float
+    kl: float
+    logprob_gap: float  # |trainer's log-prob - sampler's|
+    sampled_tokens: int
+    tree_tokens: int
+
+
+@dataclass(frozen=True)
+class UpdateStats:
+    """Means over an iteration's steps, but for the gap (the first step's) and the counts."""
+
+    loss: float
+    grad_norm: float
+    entropy: float
+    kl: float
+    logprob_gap: float
+    lr: float
+    sampled_tokens: int
+    update_tokens: int
+    skipped_steps: int
+
+
+class Learner:
+    def __init__(self, policy: Policy, config: Config) -> None:
+        self._policy, self._config = policy, config
+        self._reference = copy.deepcopy(policy).requires_grad_(False) if config.kl_coef else None
+        if config.gradient_checkpointing:
+            policy.recompute_layers()
+        self.optimiser = torch.optim.AdamW(
+            policy.parameters(), lr=config.lr, weight_decay=config.weight_decay, fused=True
+        )
+
+    def update(self, rows: Sequence[CreditedRow], iteration: int) -> UpdateStats:
+        lr = self._config.lr * self._decay(iteration)
+        self.optimiser.param_groups[0]["lr"] = lr
+        steps, norms = [], []
+        for step_rows in self._split_by_groups(rows, iteration):
+            if step := self.backward(step_rows, iteration):
+                steps.append(step)
+                norms.append(self._step())
+        if not steps:
+            return UpdateStats(0.0, 0.0, 0.0, 0.0, 0.0, lr, 0, 0, 0)
+        return UpdateStats(
+            loss=fmean(step.loss for step in steps),
+            grad_norm=fmean(norms),
+            entropy=fmean(step.entropy for step in steps),
+            kl=fmean(step.kl for step in steps),
+            logprob_gap=steps[0].logprob_gap,  # in later steps the weights have moved
+            lr=lr,
+            sampled_tokens=sum(step.sampled_tokens for step in steps),
+            update_tokens=sum(step.tree_tokens for step in steps),
+            skipped_steps=sum(not math.isfinite(norm) for norm in norms),
+        )
+
+    def backward(self, rows: Sequence[CreditedRow], iteration: int) -> StepStats | None:
+        """Adds the gradient of the mean loss over the rows' sampled tokens. None if they have none."""
+        config = self._config
+        warm_up = iteration <= config.warmup_iterations
+        if warm_up:
+            rows = [credited for credited in rows if credited.row.reply.allowed is not None]
+        sampled_tokens = sum(len(credited.row.reply.sampled_positions()) for credited in rows)
+        if not sampled_tokens:
+            return None
+        totals = torch.zeros(4, dtype=torch.float64, device=self._policy.device)
+        tree_tokens = 0
+        for batch in micro_batches(rows, config.micro_batch_tokens, self._policy.device, warm_up):
+            objectives = list(map(_warm_up, batch.entries)) if warm_up else self._objectives(batch, iteration)
+            results = self._policy(batch.tree, objectives, config.temperature)
+            (torch.stack([result.loss for result in results]).sum() / sampled_tokens).backward()
+            for result, entries in zip(results, batch.entries, strict=True):
+                per_entry = torch.stack([result.entropy, result.kl, (result.logp - entries.old_logp).abs()])
+                totals[0] += result.loss.detach()
+                totals[1:] += per_entry[:, entries.is_sampled].sum(1)
+            tree_tokens += len(batch.tree.tokens)
+        loss, entropy, kl, gap = (totals / sampled_tokens).tolist()
+        return StepStats(loss, entropy, kl, gap, sampled_tokens, tree_tokens)
+
+    def _objectives(self, batch: MicroBatch, iteration: int) -> list[Objective]:
+        config = self._config
+        ref_logps: Sequence[Tensor | None] = [None] * len(batch.entries)
+        if self._reference is not None:
+            with torch.no_grad():
+                ref_logps = self._reference.logprobs(batch.tree, config.temperature)
+        for_play = config.entropy_coef * self._decay(iteration)
+        # The bonus that keeps a few choices open would turn free text into noise.
+        for_reflection = TEXT_ENTROPY_COEF if config.actions == "choice" else for_play
+        return [
+            Objective(
+                entries.advantage,
+                torch.where(entries.is_reflection, for_reflection, for_play),
+                entries.old_logp,
+                ref_logp,
+                config.kl_coef,
+            )
+            for entries, ref_logp in zip(batch.entries, ref_logps, strict=True)
+        ]
+
+    def _step(self) -> float:
+        """Returns the gradient's norm before clipping. If that is not finite, nothing changes."""
+        norm = torch.nn.utils.clip_grad_norm_(self._policy.parameters(), MAX_GRAD_NORM).item()
+        if math.isfinite(norm):
+            self.optimiser.step()
+        self.optimiser.zero_grad()
+        return norm
+
+    def _decay(self, iteration: int) -> float:
+        span = self._config.decay_iterations
+        return 1 - (1 - DECAY_FLOOR) * min((iteration - 1) / span, 1) if span else 1.0
+
+    def _split_by_groups(self, rows: Sequence[CreditedRow], iteration: int) -> list[list[CreditedRow]]:
+        """Whole groups, so that their prefixes stay shared."""
+        config = self._config
+        places = random.Random(derive_seed(config.seed, "steps", iteration)).sample(
+            range(config.groups), config.groups
+        )
+        steps: list[list[CreditedRow]] = [[] for _ in range(config.updates_per_iteration)]
+        for credited in rows:
+            steps[places[credited.group] % len(steps)].append(credited)
+        return steps
+
+
+def _warm_up(entries: Entries) -> Objective:
+    return Objective(entries.advantage, entropy_coef=torch.zeros_like(entries.advantage))
