@@ -28,7 +28,7 @@ class CMakeBuild(build_ext):
                     "mage_fast will run on its slower reference kernels.",
                     stacklevel=1,
                 )
-                self.extensions = []
+                self.extensions.clear()
                 return
             jobs = str(os.cpu_count() or 1)
             subprocess.run(["cmake", "--build", folder, "--parallel", jobs], check=True)

@@ -81,7 +81,7 @@ def _tree_logprobs(policy: Policy, tokens: Tensor, targets: Tensor) -> Tensor:
 
 
 def _check_windows(config: PreTrainedConfig, passed: list[int], max_context: int) -> None:
-    """Some models apply a window through their mask alone, and a short input would not show its loss."""
+    """Some models apply a window through their mask alone, which a short input would not show."""
     window = getattr(config, "sliding_window", None) or 0
     kinds = getattr(config, "layer_types", None) or ["sliding_attention"]
     calls_per_kind = max(1, len(passed) // len(kinds))

@@ -102,13 +102,14 @@ def context_limit(config: PreTrainedConfig) -> tuple[int | None, str]:
 
 def _read(name: str) -> PreTrainedModel:
     with _blaming(name):
-        model, report = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
             name,
             dtype=torch.float32,  # the master weights: in bf16 a small step would round away
             attn_implementation="eager",
             trust_remote_code=False,
             output_loading_info=True,
         )
+    model, report = loaded
     if missing := sorted(report["missing_keys"]):
         raise UsageError(
             f"cannot load model {name}: its files lack {len(missing)} weights, such as {missing[0]}"

@@ -29,6 +29,6 @@ def diagnose(
             "try --actions choice, a higher --max-reply-tokens or a stronger model"
         )
     elif not any(episode.reward for trial in trials for episode in trial.episodes):
-        yield "nothing is being learned about the task: every reward was 0, so no trial is better than another"
+        yield "nothing is being learned about the task: every reward was 0, so no trial beats another"
     elif not any(credited.advantage for credited in rows):
         yield "nothing is being learned: every advantage was 0, as the trials of each group scored the same"

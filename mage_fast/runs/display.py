@@ -6,13 +6,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from rich import box
 from rich.console import Console
 from rich.markup import escape
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
-from rich.table import Table
 
 from mage_fast.runs.agent import Agent
+from mage_fast.runs.table import evaluation_table, signed
 
 _SECONDS_BETWEEN_LINES = 3.0
 _PIPED_WIDTH = 200  # rich would squeeze a table into 80 columns
@@ -53,9 +52,8 @@ class Display:
         config, policy = agent.config, agent.model.policy
         size = sum(parameter.numel() for parameter in policy.parameters()) / 1e6
         self.say(f"Model    {config.model} ({size:,.1f}M parameters) on {policy.device}")
-        self.say(
-            f"Task     {config.env}: {config.episodes} episodes, memory {config.memory}, {config.actions} actions"
-        )
+        trial = f"{config.episodes} episodes, memory {config.memory}, {config.actions} actions"
+        self.say(f"Task     {config.env}: {trial}")
         self.say(f"Kernels  {agent.kernels.description}")
         if out is not None:
             self.say(f"Folder   {out}")
@@ -80,44 +78,21 @@ class Display:
         if 1 < done < iterations and now - self._last_line < _SECONDS_BETWEEN_LINES:
             return
         self._last_line = now
-        returns = " ".join(_signed(value, 2) for value in metrics["return_by_episode"])
-        left = (now - self._started) / done * (iterations - done)
+        returns = " ".join(signed(value, 2) for value in metrics["return_by_episode"])
+        minutes, seconds = divmod(round((now - self._started) / done * (iterations - done)), 60)
         self.say(
-            f"{done:>{len(str(iterations))}}/{iterations}  return {returns}  entropy {metrics['entropy']:.2f}  "
-            f"tokens {metrics['unique_tokens']:,} of {metrics['flat_tokens']:,}  {left // 60:.0f}:{int(left % 60):02} left"
+            f"{done:>{len(str(iterations))}}/{iterations}  return {returns}  "
+            f"entropy {metrics['entropy']:.2f}  "
+            f"tokens {metrics['unique_tokens']:,} of {metrics['flat_tokens']:,}  {minutes}:{seconds:02} left"
         )
 
     def evaluation(self, results: dict[str, Any]) -> None:
-        lines = {
-            "population" if results["by_opponent"] else "all tasks": results,
-            **{f" {name}": part for name, part in results["by_opponent"].items()},
-            **{f"{name} (held out)": part for name, part in results["held_out"].items()},
-        }
-        episodes = len(results["return_by_episode"])
-        has_draws = any(part["draw_by_episode"][-1] for part in lines.values())
-        headings = ["trials", *(f"ep {n + 1}" for n in range(episodes)), "95%"]
-        headings += [*results["ceilings"]] or [f"pass@{episodes}", *["draws"] * has_draws]
-        table = Table("opponent", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-        for heading in headings:
-            table.add_column(heading, justify="right")
-        for name, part in lines.items():
-            interval = part["return_interval_by_episode"][-1]
-            cells = [str(part["trials"]), *(_signed(value, 3) for value in part["return_by_episode"])]
-            cells.append("-" if interval is None else f"{(interval[1] - interval[0]) / 2:.3f}")
-            shares = [part["success_by_episode"][-1], *[part["draw_by_episode"][-1] or 0] * has_draws]
-            cells += [_signed(value, 3) for value in part["ceilings"].values()] or [
-                f"{s:.0%}" for s in shares
-            ]
-            table.add_row(name, *cells, style="bold" if part is results else None)
-        self.say("\nMean reward per episode, and the last one's 95% margin")
-        self._console.print(table, soft_wrap=False)
+        self.say("\nMean reward in each episode, and the 95% margin of the last\n")
+        self._console.print(evaluation_table(results), soft_wrap=False)
+        self.say("")
         if results["ceilings"]:
-            self.say("The ceilings are for the last episode, and a player tuned to that line's opponents.")
-        if results["invalid_rate"] or results["overflowed_trials"]:
-            self.say(
-                f"Invalid rows: {results['invalid_rate']:.0%}. Trials out of context: {results['overflowed_trials']}."
-            )
-
-
-def _signed(value: float | None, digits: int) -> str:
-    return "-" if value is None else f"{value:+.{digits}f}"
+            self.say("Ceilings are for the last episode, and a player tuned to that line's opponents.")
+        if results["invalid_rate"]:
+            self.say(f"{results['invalid_rate']:.0%} of the replies against the population were invalid.")
+        if results["overflowed_trials"]:
+            self.warn_once(f"{results['overflowed_trials']} evaluation trials ran out of context")

@@ -42,7 +42,8 @@ class PackedLinear(nn.Module):
 class InferenceModel:
     def __init__(self, policy: Policy, cache_gb: float, max_context: int) -> None:
         self._policy = policy
-        self._decoder, self._full_head = policy.decoder, None
+        self._decoder = policy.decoder
+        self._full_head: PackedLinear | None = None
         self._packed: list[PackedLinear] = []
         if policy.backend == "native" and packing_pays():
             self._pack_linear_layers()
@@ -115,7 +116,7 @@ class InferenceModel:
         return tokens.tolist(), logprobs.tolist()
 
     def _pack_linear_layers(self) -> None:
-        """Copies the decoder's modules. All its tensors stay shared with the policy, but for the packed ones."""
+        """Copies the decoder's modules. Its weights stay shared with the policy, but for the packed ones."""
         decoder = self._policy.decoder
         stand_ins: dict[int, object] = {id(tensor): tensor for tensor in decoder.parameters()}
         for module in decoder.modules():

@@ -57,7 +57,7 @@ class PageTree:
     def make_room(self, wanted: int, tables: Sequence[PageTable], protected: int) -> bool:
         """Reclaims the pages that no table holds, first emptying tables from the end if that is too few.
 
-        The first `protected` tables stay. A table is a whole path, so a page that goes takes its subtree along.
+        The first `protected` tables stay. A table is a whole path, so no page outlives its parent.
         """
         holders = np.bincount(np.concatenate(tables), minlength=len(self._edge) + len(self._recycled))
         held = np.count_nonzero(holders)

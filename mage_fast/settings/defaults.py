@@ -45,20 +45,19 @@ def with_env_defaults(config: Config, env: EnvSpec) -> Config:
 
 
 def with_model_defaults(config: Config, model: ModelFacts) -> Config:
-    # Kuhn poker with no free text is so cheap per trial that it gets the tuned sizes and terse prompts.
-    quick_kuhn = config.env == "kuhn" and config.actions == "choice" and not config.reflects
-    if quick_kuhn:
-        config = _fill(config, eval_trials=2016, weight_decay=0.0)  # 2016 = 56 times the 36 cases
-        config = _fill(config, **(_TINY_KUHN if model.is_tiny else _PRETRAINED_KUHN))
+    """The most specific defaults come first."""
+    is_small = model.width < _SMALL_WIDTH
+    if is_small and config.env == "kuhn" and config.actions == "choice" and not config.reflects:
+        # The two Kuhn presets, as tuned. 2016 trials are 56 of each of the 36 cases.
+        config = _fill(config, prompt_format="plain", weight_decay=0.0, eval_trials=2016)
+        config = _fill(config, **(_TINY_KUHN if model.is_tiny else _SMALL_KUHN))
     if config.actions == "text":
         config = _fill(config, entropy_coef=TEXT_ENTROPY_COEF, warmup_iterations=0)
     if model.is_tiny:
         config = _fill(config, lr=2e-3, warmup_iterations=0, max_reply_tokens=32, micro_batch_tokens=16384)
-    is_small = model.width < _SMALL_WIDTH
-    terse = quick_kuhn and is_small
     config = _fill(
         config,
-        prompt_format="chat" if model.has_chat_template and not terse else "plain",
+        prompt_format="chat" if model.has_chat_template else "plain",
         lr=3e-5 if is_small and config.actions == "choice" else 1e-6,
         entropy_coef=2.0 if config.env == "kuhn" else 0.5,
         warmup_iterations=8,
@@ -76,7 +75,14 @@ def with_model_defaults(config: Config, model: ModelFacts) -> Config:
 
 
 _TINY_KUHN = {"groups": 36, "iterations": 400, "decay_iterations": 400, "entropy_coef": 3.0}
-_PRETRAINED_KUHN = {"groups": 18, "iterations": 90, "decay_iterations": 90, "entropy_coef": 3.0}
+_SMALL_KUHN = {
+    "groups": 18,
+    "iterations": 100,
+    "decay_iterations": 100,
+    "warmup_iterations": 4,
+    "lr": 4e-5,
+    "micro_batch_tokens": 1024,  # its paths are short, so little is repeated, and it then fits a laptop
+}
 
 
 def _check_against_model(config: Config, model: ModelFacts) -> None:

@@ -21,7 +21,7 @@ def read_config_file(path: Path) -> dict[str, Any]:
 
 
 def _parse(path: Path) -> object:
-    """Both parsers tell the encoding from the bytes. Left alone, both would keep the last of two equal keys."""
+    """Both parsers tell the encoding from the bytes. Left alone, both would let a repeated key pass."""
     if path.suffix.lower() == ".json":
         return json.loads(path.read_bytes(), object_pairs_hook=_unique_keys)
     return yaml.load(path.read_bytes(), _UniqueKeyLoader)

@@ -22,8 +22,8 @@ def evaluation_tasks(env: EnvSpec, population: dict[str, float], count: int) -> 
 
 def _deal(env: EnvSpec, population: dict[str, float], seed: int, split: Split, numbers: range) -> list[Task]:
     opponents = [name for name, share in whole_shares(population).items() for _ in range(share)]
-    seatings = list(product(opponents, (0, 1))) or [(None, None)]
-    deck = list(product(seatings, range(env.cases)))
+    seatings: list[tuple[str | None, int | None]] = [*product(opponents, (0, 1))]
+    deck = list(product(seatings or [(None, None)], range(env.cases)))
     shuffled = {}
     tasks = []
     for number in numbers:

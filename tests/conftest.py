@@ -1,0 +1,28 @@
+import pytest
+from hypothesis import HealthCheck, settings
+
+# Seeded, so that a failure repeats.
+settings.register_profile(
+    "default", derandomize=True, deadline=None, max_examples=30, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("default")
+
+
+NEED_THE_NETWORK = {"pretrained": "download a model", "packaging": "build and install the package"}
+
+
+def pytest_addoption(parser):
+    for marker, purpose in NEED_THE_NETWORK.items():
+        parser.addoption(f"--{marker}", action="store_true", help=f"also run the tests that {purpose}")
+
+
+def pytest_collection_modifyitems(config, items):
+    for marker in NEED_THE_NETWORK:
+        for item in items:
+            if item.get_closest_marker(marker) and not config.getoption(marker):
+                item.add_marker(pytest.mark.skip(reason=f"needs the network: pass --{marker}"))
+
+
+@pytest.fixture(params=["native", "reference"])
+def backend(request):
+    return request.param

@@ -1,0 +1,132 @@
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+
+from kernel_inputs import far_apart, head_shapes, scorings, untouched_floats
+from mage_kernels.attention import Scoring
+from mage_kernels.paged_attention import PageTables, paged_attention
+from mage_kernels.tree_attention import TreeLayout, tree_attention
+
+
+def random_depths(tokens, branching, seed):
+    rng, depths = random.Random(seed), [0]
+    while len(depths) < tokens:
+        depths.append(rng.randint(0, depths[-1]) if rng.random() < branching else depths[-1] + 1)
+    return depths
+
+
+def random_heads(queries, keys, shape):
+    heads, key_heads, dim, value_dim = shape
+    return (
+        torch.randn(queries, heads, dim),
+        torch.randn(keys, key_heads, dim),
+        torch.randn(keys, key_heads, value_dim),
+    )
+
+
+def output_and_gradients(inputs, layout, scoring, backend, upstream):
+    inputs = [tensor.detach().requires_grad_() for tensor in inputs]
+    out = tree_attention(*inputs, layout, scoring, backend)
+    return out, *torch.autograd.grad(out, inputs, upstream.to(out.dtype))
+
+
+@given(
+    seed=st.integers(0, 1000),
+    tokens=st.sampled_from([1, 2, 17, 64, 65, 211]),
+    branching=st.sampled_from([0, 0.02, 0.3]),
+    shape=head_shapes,
+    scoring=scorings,
+    threads=st.integers(1, 4),
+)
+def test_tree_attention_matches_fp64(seed, tokens, branching, shape, scoring, threads):
+    torch.manual_seed(seed)
+    layout = TreeLayout.from_depths(random_depths(tokens, branching, seed))
+    query, key, value = random_heads(tokens, tokens, shape)
+    inputs = query.transpose(0, 1).contiguous().transpose(0, 1), key.mT.contiguous().mT, value
+    upstream = torch.randn(tokens, shape[0], shape[3])
+    expected = output_and_gradients(
+        [tensor.double() for tensor in inputs], layout, scoring, "reference", upstream
+    )
+    usual_threads = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        actual, again = (output_and_gradients(inputs, layout, scoring, "native", upstream) for _ in range(2))
+    finally:
+        torch.set_num_threads(usual_threads)
+    for first, second, exact in zip(actual, again, expected, strict=True):
+        torch.testing.assert_close(first.double(), exact, rtol=2e-5, atol=5e-5)
+        assert torch.equal(first, second)
+
+
+def test_each_path_of_a_tree_is_plain_causal_attention(backend):
+    layout = TreeLayout.from_depths([0, 1, 2, 3, 2, 3, 1, 0, 1])
+    inputs = random_heads(9, 9, (2, 2, 8, 8))
+    out = tree_attention(*inputs, layout, Scoring(8**-0.5), backend)
+    for path in ([0, 1, 2, 3], [0, 1, 4, 5], [0, 6], [7, 8]):
+        flat = F.scaled_dot_product_attention(*(x[path].transpose(0, 1) for x in inputs), is_causal=True)
+        torch.testing.assert_close(out[path], flat.transpose(0, 1))
+
+
+def test_editing_one_branch_leaves_the_others_alone(backend):
+    layout = TreeLayout.from_depths([*range(30), *range(10, 40), *range(10, 30)])
+    inputs = random_heads(80, 80, (4, 2, 16, 16))
+    before = tree_attention(*inputs, layout, Scoring(0.25), backend)
+    for tensor in inputs:
+        tensor[30:60] = 50 * torch.randn_like(tensor[30:60])
+    changed = (tree_attention(*inputs, layout, Scoring(0.25), backend) != before).flatten(1).any(1)
+    assert changed.tolist() == [False] * 30 + [True] * 30 + [False] * 20
+
+
+@pytest.mark.parametrize("depths", [[1], [0, 2], [0, -1]])
+def test_depths_out_of_order_are_refused(depths):
+    with pytest.raises(ValueError, match="depth-first"):
+        TreeLayout.from_depths(depths)
+
+
+@given(
+    seed=st.integers(0, 1000),
+    sequences=st.lists(
+        st.tuples(st.sampled_from([0, 3, 130]), st.sampled_from([1, 2, 22, 75])), min_size=1, max_size=4
+    ),
+    shape=head_shapes,
+    scoring=scorings,
+)
+def test_paged_attention_matches_fp64(seed, sequences, shape, scoring):
+    torch.manual_seed(seed)
+    counts = [new for _, new in sequences]
+    pages = [torch.randperm(256)[: cached + new] for cached, new in sequences]
+    inputs = random_heads(sum(counts), 257, shape)
+    inputs[1][256] = inputs[2][256] = torch.nan  # a page that no table holds may contain anything
+    tables = PageTables.build([table.tolist() for table in pages], counts)
+    expected = paged_attention(*(tensor.double() for tensor in inputs), tables, scoring, "reference")
+    actual = paged_attention(*inputs, tables, scoring, "native")
+    torch.testing.assert_close(actual.double(), expected, rtol=1e-5, atol=1e-5)
+
+
+def test_tables_that_leave_the_cache_are_refused(backend):
+    with pytest.raises(ValueError, match="6 pages"):
+        paged_attention(
+            *random_heads(1, 5, (1, 1, 8, 8)), PageTables.build([[0, 5]], [1]), Scoring(1.0), backend
+        )
+
+
+def test_tree_tokens_beyond_two_to_the_31():
+    layout, scoring = TreeLayout.from_depths([0, 1, 1, 2]), Scoring(0.3)
+    inputs, upstream = random_heads(4, 4, (2, 1, 16, 16)), torch.randn(4, 2, 16)
+    expected = output_and_gradients(inputs, layout, scoring, "reference", upstream)
+    actual = output_and_gradients(map(far_apart, inputs), layout, scoring, "native", far_apart(upstream))
+    torch.testing.assert_close(actual, expected)
+
+
+def test_pages_beyond_two_to_the_31():
+    query, key, value = random_heads(3, 3, (2, 1, 64, 64))
+    far = [0, 2**25, 2**25 + 1]
+    pools = [untouched_floats((2**25 + 2) * 64).view(-1, 1, 64) for _ in range(2)]
+    pools[0][far], pools[1][far] = key, value
+    actual = paged_attention(query, *pools, PageTables.build([far, far], [1, 2]), Scoring(0.1), "native")
+    near = PageTables.build([[0, 1, 2]] * 2, [1, 2])
+    torch.testing.assert_close(actual, paged_attention(query, key, value, near, Scoring(0.1), "reference"))

@@ -1,0 +1,88 @@
+import json
+from itertools import groupby
+from pathlib import Path
+
+import pytest
+
+from mage_fast.credit import advantages
+from mage_fast.credit.advantages import assign_credit, penalty
+from mage_fast.envs.loading import Task
+from mage_fast.sampler.requests import Reply, StopReason
+from mage_fast.settings.config import Config
+from mage_fast.trials.records import Episode, Row, Trial
+
+# Recorded from the functions of the MAGE and LaMer authors.
+CASES = [json.loads(line) for line in (Path(__file__).parent / "data/credit.jsonl").read_text().splitlines()]
+
+
+def row(reward=0.0, kind="play", anchor="s", tokens=1, valid=True):
+    reply = Reply((0,) * tokens, (0.0,) * tokens, None, True)
+    return Row(kind, 0, anchor, (0,), reply, "", None, StopReason.STOP, valid, reward)
+
+
+def episode(*rows, overflowed=False):
+    return Episode(rows, sum(row.reward for row in rows), False, not overflowed, overflowed)
+
+
+def trial(*episodes, group=0):
+    return Trial(group, Task(0, "train"), episodes)
+
+
+def credit(*trials, backend="native", **settings):
+    return assign_credit(trials, Config(**{"reward_scale": 1.0, "max_reply_tokens": 100} | settings), backend)
+
+
+@pytest.mark.parametrize(
+    "case", CASES, ids=lambda c: f"{c['algo']}-{c['episode_gamma']}-{c['divide_by_std']}"
+)
+def test_returns_and_advantages_match_the_authors(case, backend, monkeypatch):
+    trials = []
+    for recorded in case["trials"]:
+        by_episode = groupby(recorded["rows"], key=lambda r: r["episode"])
+        episodes = [
+            episode(*(row(r["reward"], r["kind"], r["anchor"]) for r in rows)) for _, rows in by_episode
+        ]
+        trials.append(trial(*episodes, group=recorded["group"]))
+    expected = [r for recorded in case["trials"] for r in recorded["rows"]]
+    penalties = iter(r["penalty"] for r in expected)
+    monkeypatch.setattr(advantages, "penalty", lambda *_: next(penalties))
+
+    actual = credit(
+        *trials, backend=backend, **{key: value for key, value in case.items() if key != "trials"}
+    )
+    assert [r.discounted_return for r in actual] == pytest.approx([r["return"] for r in expected], abs=1e-6)
+    assert [r.advantage for r in actual] == pytest.approx([r["advantage"] for r in expected], abs=1e-5)
+
+
+def test_undiscounted_mage_returns_the_final_episodes_reward():
+    played = trial(episode(row(1), row(2)), episode(row(-7)), episode(row(4)))
+    assert credit(played, step_gamma=1.0, episode_gamma=1.0, reward_scale=5.0)[0].discounted_return == 20
+
+
+def test_an_easy_opponent_does_not_lift_its_group():
+    hard = [trial(episode(row(reward))) for reward in (-2, -1)]
+    easy = [trial(episode(row(reward)), group=1) for reward in (1, 2)]
+    assert [r.advantage for r in credit(hard[0], *easy, hard[1])] == [-1, -1, 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("tokens", "valid", "expected"),
+    [(50, True, 0), (75, True, 1), (100, True, 2), (10, False, 0.5), (100, False, 2.5)],
+)
+def test_penalties(tokens, valid, expected):
+    assert (
+        penalty(row(tokens=tokens, valid=valid), Config(max_reply_tokens=100, length_penalty=2.0)) == expected
+    )
+
+
+def test_the_reward_scale_leaves_penalties_alone():
+    rows = credit(trial(episode(row(valid=False))), trial(episode(row())), reward_scale=5.0)
+    assert [r.advantage for r in rows] == [-0.25, 0.25]
+
+
+@pytest.mark.parametrize(("first", "expected"), [(-2, -2), (2, 2 - 0.6 * 2)])
+@pytest.mark.parametrize("cut_rows", [(), (row(kind="reflect"),), (row(),)])
+def test_an_overflow_can_lose_but_never_gains(first, expected, cut_rows):
+    rows = credit(trial(episode(row(first)), episode(*cut_rows, overflowed=True)))
+    assert rows[0].discounted_return == pytest.approx(expected)
+    assert [r.discounted_return for r in rows[1:]] == [min(-first, 0)] * len(cut_rows)

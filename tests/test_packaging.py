@@ -1,0 +1,77 @@
+"""Each way to install must train from outside the checkout, on its own copy of the code."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+TRAIN = """
+import runpy, sys, mage_fast, mage_kernels
+assert all(module.__file__.startswith(sys.path[1]) for module in (mage_fast, mage_kernels))
+sys.argv[1:] = "--iterations 2 --groups 2 --eval-trials 8 --env tictactoe".split()
+runpy.run_module("mage_fast.train", run_name="__main__")
+"""
+
+
+def call(*command, cwd, **variables):
+    result = subprocess.run(command, cwd=cwd, env=os.environ | variables, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout + result.stderr
+
+
+def install_and_train(source, folder, **variables):
+    site = str(folder / "site")
+    pip = [
+        sys.executable,
+        "-m",
+        "pip",
+        "install",
+        "--verbose",
+        "--no-deps",
+        "--no-cache-dir",
+        "--target",
+        site,
+    ]
+    log = call(*pip, source, cwd=folder, **variables)
+    return log, call(sys.executable, "-c", TRAIN, cwd=folder, PYTHONPATH=site)
+
+
+@pytest.fixture(scope="module")
+def checkout(tmp_path_factory):
+    """The working tree, committed to a repository of its own."""
+    folder = tmp_path_factory.mktemp("checkout")
+    for name in ("mage_fast", "kernels", "csrc"):
+        shutil.copytree(ROOT / name, folder / name)
+    for name in ("setup.py", "pyproject.toml", "CMakeLists.txt", "MANIFEST.in", "README.md", ".gitignore"):
+        shutil.copy(ROOT / name, folder)
+    git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    for step in ("init", "clean -dXf", "add .", "commit -m test"):
+        call(*git, *step.split(), cwd=folder)
+    return folder
+
+
+@pytest.mark.packaging
+@pytest.mark.parametrize("kind", ["wheel", "sdist", "git"])
+def test_an_install_trains_on_the_native_kernels(kind, checkout, tmp_path):
+    source = f"git+{checkout.as_uri()}"
+    if kind != "git":
+        call(
+            sys.executable, "-m", "build", f"--{kind}", "--outdir", tmp_path / "dist", checkout, cwd=tmp_path
+        )
+        (source,) = (tmp_path / "dist").iterdir()
+    assert "Kernels  native" in install_and_train(source, tmp_path)[1]
+
+
+@pytest.mark.packaging
+def test_without_a_compiler_the_install_warns_and_the_reference_runs(checkout, tmp_path):
+    log, output = install_and_train(f"git+{checkout.as_uri()}", tmp_path, CXX="/no/such/compiler")
+    assert "No usable C++ toolchain" in log
+    assert "warning: running on the slower reference kernels" in output
+
+
+def test_the_kernels_folder_does_not_hide_the_package_that_transformers_imports():
+    assert not (ROOT / "kernels/__init__.py").exists()

@@ -1,0 +1,186 @@
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from mage_fast.errors import UsageError
+from mage_fast.sampler import engine
+from mage_fast.sampler.engine import Sampler
+from mage_fast.sampler.pages import PageTree
+from mage_fast.sampler.requests import Choices, Request, Sampling
+from small_models import FEATURES, VOCABULARY, flat_logprobs, of_tokens, policy_and_original
+
+STOPS = frozenset({2, 5, 9})
+CHOICES = Choices([(10, 11, 12), (10, 13, 14, 15), (10, 13, 16), (20,)])
+CONTEXT = 120
+
+
+def conversation(seed, turns=3):
+    """A trial that goes on from its replies, drops them, or goes back to its start."""
+    rng, exchanges = random.Random(seed), []
+    context = start = (*range(20, 34), rng.randrange(3))
+    for row in range(turns):
+        prompt = (*context, *[rng.randrange(2)] * rng.choice([1, 1, 9]))
+        request = Request(prompt, seed, row, 12, rng.choice([None, CHOICES]))
+        reply = yield request
+        exchanges.append((request, reply))
+        context = rng.choice([prompt + reply.ids, prompt + reply.ids, prompt[:-1], start])
+    return exchanges
+
+
+def play(sampler, seeds, sampling=None):
+    trials = sampler.run(map(conversation, seeds), sampling or Sampling())
+    return [exchange for trial in trials for exchange in trial]
+
+
+def new_sampler(policy, pages=None):
+    sampler = Sampler(policy, STOPS, 0.01, CONTEXT)
+    if pages is not None:
+        sampler._pages = PageTree(pages)
+    return sampler
+
+
+def assert_same(first, second):
+    assert [reply.ids for _, reply in first] == [reply.ids for _, reply in second]
+    for (_, a), (_, b) in zip(first, second, strict=True):
+        assert a.logprobs == pytest.approx(b.logprobs, abs=1e-4)
+
+
+@torch.no_grad()
+def assert_matches_flat(exchanges, model, temperature=1.0, vocabulary=None):
+    for request, reply in exchanges:
+        flat = flat_logprobs(model, request.prompt, reply.ids, reply.allowed, temperature, vocabulary)
+        assert reply.logprobs == pytest.approx(of_tokens(flat, reply.ids).tolist(), abs=1e-4)
+
+
+@pytest.mark.parametrize("family", FEATURES)
+def test_logprobs_match_plain_transformers(family, backend):
+    policy, original = policy_and_original(family, backend)
+    exchanges = play(new_sampler(policy), range(30), Sampling(temperature=0.6))
+    assert max(len(request.prompt + reply.ids) for request, reply in exchanges) > 40  # five windows
+    assert_matches_flat(exchanges, original, temperature=0.6)
+
+
+@pytest.fixture(scope="module")
+def llama():
+    return policy_and_original("llama", "native")
+
+
+@given(seeds=st.lists(st.integers(0, 10_000), min_size=1, max_size=12))
+def test_each_distinct_token_is_computed_once(llama, seeds):
+    sampler = new_sampler(llama[0])
+    exchanges = play(sampler, seeds)
+    inputs = [request.prompt + reply.ids[: reply.sampled_positions()[-1]] for request, reply in exchanges]
+    assert sampler.computed_tokens == len({ids[: end + 1] for ids in inputs for end in range(len(ids))})
+    assert_matches_flat(exchanges, llama[1])
+
+
+@given(
+    seed=st.integers(0, 1000),
+    pages=st.integers(78, 130),
+    step_tokens=st.sampled_from([5, 2048]),
+    live=st.sampled_from([3, 512]),
+)
+def test_a_tiny_cache_and_small_batches_change_nothing(llama, seed, pages, step_tokens, live):
+    seeds = range(seed, seed + 12)
+    expected = play(new_sampler(llama[0]), seeds)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(engine, "MAX_STEP_TOKENS", step_tokens)
+        patch.setattr(engine, "MAX_LIVE_TRIALS", live)
+        assert_same(play(new_sampler(llama[0], pages), seeds), expected)
+
+
+def test_a_tiny_cache_pauses_replies_and_stays_within_its_pages(llama):
+    ample, tiny = new_sampler(llama[0]), new_sampler(llama[0], pages=78)
+    for key_pages, _ in tiny._model._layers:
+        key_pages[78:] = torch.nan
+    assert_same(play(tiny, range(30)), play(ample, range(30)))
+    assert tiny.computed_tokens > ample.computed_tokens
+    assert all(key_pages[78:].isnan().all() for key_pages, _ in tiny._model._layers)
+
+
+def test_the_cache_keeps_to_its_budget(llama):
+    model = Sampler(llama[0], STOPS, 0.001, CONTEXT)._model
+    size = sum(pool.nbytes for layer in model._layers for pool in layer) + model._hidden.nbytes
+    assert 0.99 * 0.001 * 2**30 < size <= 0.001 * 2**30
+    with pytest.raises(UsageError, match="less than one context of 120"):
+        Sampler(llama[0], STOPS, 1e-5, CONTEXT)
+
+
+def test_no_trial_waits_for_a_slower_one(llama):
+    def trial(name, lengths):
+        for row, length in enumerate(lengths):
+            yield Request((1, row), 0, row, length)
+        finished.append(name)
+
+    finished = []
+    Sampler(llama[0], frozenset(), 0.01, CONTEXT).run(
+        [trial("slow", [30]), trial("quick", [3, 3, 3])], Sampling()
+    )
+    assert finished == ["quick", "slow"]
+
+
+def test_back_ends_play_the_same_trials(llama):
+    reference, _ = policy_and_original("llama", "reference")
+    assert_same(play(new_sampler(llama[0]), range(20)), play(new_sampler(reference), range(20)))
+
+
+def test_a_trial_does_not_depend_on_its_neighbours(llama):
+    assert_same(play(new_sampler(llama[0]), [7]), play(new_sampler(llama[0]), [3, 4, 7])[-3:])
+
+
+def test_an_update_leaves_nothing_stale(backend):
+    policy, original = policy_and_original("llama", backend)
+    sampler = new_sampler(policy)
+    before = play(sampler, range(6))
+    with torch.no_grad():
+        for ours, theirs in zip(policy.parameters(), original.parameters(), strict=True):
+            theirs.copy_(ours.add_(0.1 * torch.randn_like(ours)))
+    sampler.weights_changed()
+    after = play(sampler, range(6))
+    assert after != before
+    assert after == play(new_sampler(policy), range(6))
+    assert_matches_flat(after, original)
+
+
+def test_any_stop_id_ends_a_reply_and_stays_in_it(llama):
+    replies = [reply for request, reply in play(new_sampler(llama[0]), range(80)) if request.choices is None]
+    assert {reply.ids[-1] for reply in replies if reply.complete} == STOPS
+    assert {len(reply.ids) for reply in replies if not reply.complete} == {12}
+    assert not any(STOPS & set(reply.ids[:-1]) for reply in replies)
+
+
+def test_spare_rows_of_the_head_are_never_sampled(backend):
+    policy, original = policy_and_original("phi", backend, vocabulary=VOCABULARY, vocab_size=2 * VOCABULARY)
+    exchanges = play(new_sampler(policy), range(10))
+    assert max(max(reply.ids) for _, reply in exchanges) < VOCABULARY
+    assert_matches_flat(exchanges, original, vocabulary=VOCABULARY)
+
+
+def test_a_choice_of_one_needs_no_model(llama):
+    def trial():
+        return (yield Request((1, 2), 0, 0, 3, Choices([(7, 8, 9)])))
+
+    sampler = new_sampler(llama[0])
+    (reply,) = sampler.run([trial()], Sampling())
+    assert (reply.ids, reply.logprobs, reply.sampled_positions()) == ((7, 8, 9), (0, 0, 0), [])
+    assert sampler.computed_tokens == 0
+
+
+@pytest.mark.parametrize("sampling", [Sampling(0.0), Sampling(top_k=1), replace(Sampling(), top_p=1e-6)])
+@torch.no_grad()
+def test_greedy_settings_take_the_likeliest_token(llama, sampling):
+    for request, reply in play(new_sampler(llama[0]), range(5), sampling):
+        assert flat_logprobs(llama[1], request.prompt, reply.ids, reply.allowed).argmax(1).tolist() == [
+            *reply.ids
+        ]
+
+
+def test_damaged_weights_are_reported():
+    policy, _ = policy_and_original("llama", "native")
+    policy.decoder.norm.weight.data[0] = torch.nan
+    with pytest.raises(UsageError, match="not finite"):
+        play(new_sampler(policy), [0])

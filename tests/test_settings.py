@@ -1,0 +1,116 @@
+import re
+from dataclasses import asdict
+from pathlib import Path
+
+import pytest
+
+from mage_fast.envs.loading import load_env
+from mage_fast.errors import UsageError
+from mage_fast.settings.config import SETTINGS, Config, flag
+from mage_fast.settings.defaults import ModelFacts, with_env_defaults, with_model_defaults
+from mage_fast.settings.files import read_config_file
+from mage_fast.settings.flags import layer_settings
+
+TINY, SMALL, LARGE = (
+    ModelFacts(True, 64, False),
+    ModelFacts(False, 576, True, 8192),
+    ModelFacts(False, 2560, True),
+)
+
+
+def resolved(model, **chosen):
+    config = Config(**chosen)
+    return with_model_defaults(with_env_defaults(config, load_env(config.env, config.env_option)), model)
+
+
+@pytest.mark.parametrize("model", [TINY, SMALL, LARGE])
+@pytest.mark.parametrize("chosen", [{}, {"actions": "text"}, {"env": "tictactoe"}, {"memory": "both"}])
+def test_every_setting_gets_a_value(model, chosen):
+    assert [name for name, value in asdict(resolved(model, **chosen)).items() if value is None] == ["out"]
+
+
+def test_what_is_left_out_follows_what_was_chosen():
+    assert resolved(TINY).lr > 10 * resolved(SMALL).lr > 100 * resolved(LARGE).lr
+    text = resolved(SMALL, actions="text")
+    assert (text.entropy_coef, text.warmup_iterations, text.prompt_format, text.lr) == (
+        0.001,
+        0,
+        "chat",
+        1e-6,
+    )
+    assert (resolved(SMALL).prompt_format, resolved(SMALL).max_context_tokens) == ("plain", 8192)
+    assert [(c.max_turns, c.reward_scale) for c in (resolved(TINY), resolved(TINY, env="tictactoe"))] == [
+        (6, 5),
+        (8, 1),
+    ]
+    assert resolved(TINY, env="toy_envs:Echo", env_option={"actions": "none"}).actions == "text"
+
+
+def test_what_was_chosen_stays_even_at_zero():
+    config = resolved(SMALL, lr=0.0, warmup_iterations=0, eval_trials=0)
+    assert (config.lr, config.warmup_iterations, config.eval_trials) == (0, 0, 0)
+
+
+def test_no_schedule_depends_on_the_length_of_the_run():
+    assert asdict(resolved(TINY, iterations=3)) == asdict(resolved(TINY)) | {"iterations": 3}
+
+
+def test_options_add_up_until_the_environment_changes():
+    stored = {"env": "kuhn", "env_option": {"redeal": "1"}}
+    assert layer_settings(stored, {"env_option": {"opponents": "nash"}}).env_option.keys() == {
+        "redeal",
+        "opponents",
+    }
+    assert layer_settings(stored, {"env": "tictactoe"}).env_option == {}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        (
+            "a.yaml",
+            "lr: 1e-6\r\ngroup-size: 4\r\nthinking: no\r\nmemory: none\r\nenv_option:\r\n  redeal: true\r\n",
+        ),
+        (
+            "a.json",
+            '{"lr":1e-6,"group-size":4,"thinking":false,"memory":"none","env_option":{"redeal":true}}',
+        ),
+    ],
+)
+def test_files_as_editors_save_them(tmp_path, name, text, encoding):
+    (tmp_path / name).write_bytes(text.encode(encoding))
+    expected = {
+        "lr": 1e-6,
+        "group_size": 4,
+        "thinking": False,
+        "memory": "none",
+        "env_option": {"redeal": True},
+    }
+    assert read_config_file(tmp_path / name) == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("grop_size: 4", "did you mean group_size"),
+        ("groups: 2.5", "whole number"),
+        ("groups: true", "whole number"),
+        ("lr: .nan", "finite"),
+        ("lr:", "finite number"),
+        ("group_size: 2\ngroup-size: 4", "set twice"),
+        ("format: 99", "upgrade"),
+        ("- lr", "name: value"),
+        ("lr: [", "line 1"),
+        ("lr: !!python/name:os.system", "constructor"),
+    ],
+)
+def test_a_bad_file_is_named_with_the_cause(tmp_path, text, cause):
+    (tmp_path / "bad.yaml").write_text(text)
+    with pytest.raises(UsageError, match=rf"(?s)bad\.yaml.*{cause}"):
+        read_config_file(tmp_path / "bad.yaml")
+
+
+def test_the_manual_names_every_flag():
+    documented = set(re.findall(r"--[a-z-]+", (Path(__file__).parents[1] / "docs/settings.md").read_text()))
+    assert set(map(flag, SETTINGS)) <= documented

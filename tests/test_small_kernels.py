@@ -1,0 +1,94 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+
+from kernel_inputs import far_apart, relative_error
+from mage_kernels import native
+from mage_kernels.backend import BackendUnavailableError, choose_backend
+from mage_kernels.group_normalise import group_normalise
+from mage_kernels.packed_linear import PackedWeight
+
+
+@pytest.mark.parametrize("divide", [False, True])
+@pytest.mark.parametrize("size", [1, 3, 7, 8])
+def test_equal_rewards_give_exactly_zero(backend, divide, size):
+    values = torch.full((size,), 0.35, dtype=torch.float64)
+    assert group_normalise(values, torch.zeros(size).long(), divide, backend).tolist() == [0.0] * size
+
+
+def test_shuffled_groups_of_three_one_and_two(backend):
+    values, group = torch.tensor([1.0, 10, 5, 2, 14, 6]).double(), torch.tensor([0, 3, 1, 0, 3, 0])
+    assert group_normalise(values, group, False, backend).tolist() == [-2, -2, 0, -1, 2, 3]
+    expected = [-2 / 7**0.5, -(0.5**0.5), 0, -1 / 7**0.5, 0.5**0.5, 3 / 7**0.5]
+    assert group_normalise(values, group, True, backend).tolist() == pytest.approx(expected, abs=1e-6)
+
+
+@pytest.mark.parametrize("divide", [False, True])
+def test_many_groups_match_the_reference(divide):
+    values, group = torch.randn(100_000).double(), torch.randint(20_000, (100_000,))
+    expected = group_normalise(values, group, divide, "reference")
+    torch.testing.assert_close(group_normalise(values, group, divide, "native"), expected)
+
+
+@given(rows=st.integers(1, 160), inputs=st.sampled_from([1, 33, 576]), outputs=st.sampled_from([5, 64, 1031]))
+def test_packed_linear_matches_fp64(rows, inputs, outputs):
+    torch.manual_seed(rows)
+    x, weight, bias = torch.randn(1, rows, inputs), torch.randn(outputs, inputs), torch.randn(outputs)
+    packed = PackedWeight(torch.zeros_like(weight))
+    packed.repack(weight)
+    assert relative_error(packed.linear(x, bias), F.linear(x.double(), weight.double(), bias.double())) < 1e-5
+
+
+def test_packed_rows_beyond_two_to_the_31():
+    x, weight = torch.randn(3, 8), torch.randn(5, 8)
+    torch.testing.assert_close(PackedWeight(far_apart(weight)).linear(far_apart(x)), x @ weight.T)
+
+
+def test_auto_takes_the_native_kernels():
+    choice = choose_backend("auto", torch.device("cpu"))
+    assert (choice.backend, choice.fallback_reason) == ("native", None)
+
+
+def test_without_the_extension_auto_says_why_and_native_fails(monkeypatch):
+    def missing():
+        raise ImportError("not built")
+
+    monkeypatch.setattr(native, "module", missing)
+    choice = choose_backend("auto", torch.device("cpu"))
+    assert choice.backend == "reference"
+    assert "not built" in choice.fallback_reason
+    with pytest.raises(BackendUnavailableError, match="not built"):
+        choose_backend("native", torch.device("cpu"))
+
+
+@pytest.mark.parametrize("capability", ["default", "avx2"])
+def test_narrower_instruction_sets_pass_the_kernel_tests(capability):
+    order = ["portable", "avx2", "avx512"]
+    if order.index(native.instruction_set()) <= ["default", "avx2"].index(capability):
+        pytest.skip("not narrower than the one that this process tests")
+    files = ["test_head.py", "test_attention.py", "test_sampling_kernel.py", "test_small_kernels.py"]
+    result = subprocess.run(
+        [
+            sys.executable,
+            "-m",
+            "pytest",
+            "-q",
+            "-p",
+            "no:cacheprovider",
+            "-k",
+            "not narrower and not reference]",
+            *files,
+        ],
+        cwd=Path(__file__).parent,
+        env=os.environ | {"ATEN_CPU_CAPABILITY": capability},
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0, result.stdout

@@ -1,0 +1,41 @@
+"""Environments for tests, loaded as `toy_envs:Name`."""
+
+from mage_fast import Step
+
+
+class Echo:
+    """Says what it is told to, and pays for `go`."""
+
+    rules = "Say go."
+    max_turns = 2
+
+    def __init__(
+        self, says: str = "Next.", repeat: int = 1, pays: float = 1.0, actions: str = "go,stay", hint=""
+    ):
+        self._says, self._pays, self._hint = says * repeat, pays, hint
+        self._actions = tuple(actions.split(",")) if actions != "none" else None
+
+    def reset(self, seed, split):
+        return self.restart()
+
+    def restart(self):
+        self._turns = 0
+        return Step("Start.", legal_actions=self._actions, hint=self._hint, task="The task.")
+
+    def step(self, action):
+        self._turns += 1
+        won = action == "go"
+        done = self._turns == 2
+        return Step(
+            self._says, self._pays * won, done, done and won, legal_actions=self._actions, hint=self._hint
+        )
+
+
+class NoRestart:
+    rules = "Broken."
+
+    def reset(self, seed, split):
+        return Step("Start.")
+
+    def step(self, action):
+        return Step("End.", done=True)
