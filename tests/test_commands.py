@@ -10,9 +10,9 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from chat_templates import FAITHFUL, chat_tokenizer
+from chat_templates import FAITHFUL, OPENS_THINKING, chat_tokenizer
 from mage_fast import evaluate, train
-from mage_fast.errors import run_command
+from mage_fast.errors import UsageError, run_command
 from small_models import flat_logprobs, of_tokens, small_model
 
 SMALL = "--groups 2 --group-size 4 --iterations 2 --eval-trials 0 --log-trials -1"
@@ -142,18 +142,16 @@ def test_how_a_run_is_computed_does_not_change_it(flags):
 
 
 def test_the_saved_model_is_the_trained_policy_and_starts_another_run():
-    trained = run(out="trained")
-    frozen = run(f"--model {trained}/model --lr 0 --iterations 1", "frozen")
+    trained = run("--max-context-tokens 200", "trained")
+    frozen = run(f"--model {trained}/model --lr 0 --iterations 1 --max-context-tokens 400", "frozen")
     assert_logprobs_are_the_models(frozen)
     assert rows_of(frozen)[0]["prompt_ids"] == rows_of(trained)[0]["prompt_ids"]
     assert rows_of(frozen)[0]["logprobs"] != rows_of(trained)[0]["logprobs"]
 
 
 def test_a_models_own_sampling_settings_are_ignored():
-    tokenizer = chat_tokenizer(FAITHFUL)
-    stops = [tokenizer.eos_token_id, *range(30)]
-    small_model("qwen3", vocab_size=400, max_position_embeddings=4096).save_pretrained("shipped")
-    tokenizer.save_pretrained("shipped")
+    ship(FAITHFUL)
+    stops = [chat_tokenizer(FAITHFUL).eos_token_id, *range(30)]
     with open("shipped/generation_config.json", "w") as file:
         json.dump(
             {"top_k": 1, "repetition_penalty": 2.0, "eos_token_id": stops, "pad_token_id": stops[0]}, file
@@ -163,6 +161,25 @@ def test_a_models_own_sampling_settings_are_ignored():
     endings = {row["reply_ids"][-1] for row in rows_of(out) if row["stop_reason"] == "stop"}
     assert len(endings) > 3
     assert endings <= set(stops) == set(read(f"{out}/model/generation_config.json")["eos_token_id"])
+
+
+def ship(template):
+    small_model("qwen3", vocab_size=400, max_position_embeddings=4096).save_pretrained("shipped")
+    chat_tokenizer(template).save_pretrained("shipped")
+
+
+def test_a_trained_model_is_not_warmed_up_again():
+    ship(FAITHFUL)
+    first = run("--model shipped --iterations 1", "first")
+    second = run(f"--model {first}/model --iterations 1", "second")
+    assert [read(f"{out}/metrics.jsonl")[0]["warm_up"] for out in (first, second)] == [True, False]
+
+
+def test_a_template_that_cannot_choose_is_refused_before_the_weights_are_read():
+    ship(OPENS_THINKING)
+    os.remove("shipped/model.safetensors")
+    with pytest.raises(UsageError, match="opens a thinking block"):
+        run("--model shipped --env tictactoe")
 
 
 def test_evaluate_repeats_a_runs_own_evaluation():
@@ -187,12 +204,12 @@ def test_evaluate_takes_a_model_and_other_settings(capsys):
     [
         ("--env toy_envs:Echo --env-option pays=0", "every reward was 0"),
         ("--env toy_envs:Echo --env-option actions=go", "no token to choose"),
-        ("--env toy_envs:Echo --env-option actions=go --memory both --episodes 1", "no token to choose"),
         ("--actions text --max-reply-tokens 2", "every reply was invalid"),
         (
             "--env toy_envs:Echo --env-option repeat=900 --max-context-tokens 99",
             "cut short by --max-context-tokens",
         ),
+        ("--warmup-iterations 2", "ends within --warmup-iterations 2"),
         ("--max-context-tokens 5", "cut short by --max-context-tokens"),
     ],
 )
@@ -224,6 +241,7 @@ def test_a_run_that_learns_nothing_goes_on_and_says_why(capsys, flags, warning):
         ("--model .", "no config.json"),
         ("--env khun", "did you mean kuhn?"),
         ("--env nowhere.py:Game", "no file nowhere.py"),
+        ("--env ./games/doors:Game", "neither a module's name nor a .py file"),
         ("--env nowhere:Game", "cannot import"),
         ("--env toy_envs:Game", "no class 'Game'"),
         ("--env toy_envs:NoRestart", "has no restart"),

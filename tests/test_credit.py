@@ -86,3 +86,9 @@ def test_an_overflow_can_lose_but_never_gains(first, expected, cut_rows):
     rows = credit(trial(episode(row(first)), episode(*cut_rows, overflowed=True)))
     assert rows[0].discounted_return == pytest.approx(expected)
     assert [r.discounted_return for r in rows[1:]] == [min(-first, 0)] * len(cut_rows)
+
+
+@pytest.mark.parametrize(("rewards", "expected"), [((-1,), -1 - 0.6 - 0.36), ((2,), 0), ((3, -1), 0)])
+def test_under_lamer_an_overflow_keeps_no_gain_and_escapes_no_loss(rewards, expected):
+    cut = trial(episode(*map(row, rewards), overflowed=True))
+    assert credit(cut, algo="lamer", step_gamma=1.0)[0].discounted_return == pytest.approx(expected)

@@ -153,6 +153,13 @@ def test_quoted_markers_stay_text():
         assert row.action == expected.action
 
 
+def test_a_unigram_model_finds_no_markers_among_its_pieces():
+    pieces = ["<unk>", "</s>", "a", "<", "/", "s", ">"]
+    backend = Tokenizer(models.Unigram([(piece, -1.0) for piece in pieces], unk_id=0))
+    codec = TextCodec(PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>", unk_token="<unk>"))
+    assert [pieces[token] for token in codec.encode("a</s>a")] == list("a</s>a")
+
+
 def test_sentencepiece_adds_no_space_in_the_middle_of_a_context():
     pieces = ["<unk>", "▁", "a", "b", "▁a", "▁b"]
     backend = Tokenizer(

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from mage_kernels import native
 from mage_kernels.attention import Scoring, check_heads, masked_attention
 from mage_kernels.backend import Backend
 
+_REFERENCE_BLOCK = 128
 _MAX_SPLITS = 8  # each split of the backward pass holds its own copy of the keys' gradients
 
 
@@ -47,17 +49,26 @@ def tree_attention(
     if not len(query) == len(key) == len(layout.depth):
         raise ValueError(f"{len(query)} queries and {len(key)} keys for a tree of {len(layout.depth)}")
     if backend == "reference":
-        # Recomputed in the backward pass: every layer's N x N scores would not fit in memory at once.
-        return checkpoint(reference_tree_attention, query, key, value, layout, scoring, use_reentrant=False)
+        return reference_tree_attention(query, key, value, layout, scoring)
     return _NativeTreeAttention.apply(query, key, value, layout, scoring)
 
 
 def reference_tree_attention(
     query: Tensor, key: Tensor, value: Tensor, layout: TreeLayout, scoring: Scoring
 ) -> Tensor:
-    index = torch.arange(len(query), device=query.device)
-    visible = (index <= index[:, None]) & (index[:, None] < layout.subtree_end)
-    return masked_attention(query, key, value, visible, layout.depth[:, None] - layout.depth, scoring)
+    """A block of queries at a time, recomputed in the backward pass: N x N scores would not fit in memory."""
+
+    def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        """The queries are the keys' last tokens."""
+        index, depth = torch.arange(len(key), device=key.device), layout.depth[: len(key)]
+        own = index[-len(query) :, None]
+        visible = (index <= own) & (own < layout.subtree_end[: len(key)])
+        return masked_attention(query, key, value, visible, depth[own] - depth, scoring)
+
+    blocks = pairwise([*range(0, len(query), _REFERENCE_BLOCK), len(query)])
+    return torch.cat(
+        [checkpoint(attend, query[a:b], key[:b], value[:b], use_reentrant=False) for a, b in blocks]
+    )
 
 
 class _NativeTreeAttention(torch.autograd.Function):

@@ -14,26 +14,33 @@ class Payout(NamedTuple):
     score: float
 
 
-def lamer_payouts(episodes: Sequence[Episode], scale: float) -> list[Payout]:
-    return [
-        Payout(
-            [scale * row.reward for row in episode.rows if row.kind == "play"] or [scale * episode.reward],
-            scale * episode.reward,
-        )
-        for episode in episodes
-    ]
+def lamer_payouts(episodes: Sequence[Episode], config: Config) -> list[Payout]:
+    """Each turn's own reward."""
+    payouts = []
+    for episode in episodes:
+        by_turn = [config.reward_scale * row.reward for row in episode.rows if row.kind == "play"] or [0.0]
+        score = config.reward_scale * episode.reward
+        if episode.overflowed:
+            # It keeps no gain, and its loss is repeated in the episodes that it cancelled.
+            score, played_or_cancelled = min(score, 0.0), config.episodes - len(episodes) + 1
+            by_turn[-1] += score * sum(config.episode_gamma**n for n in range(played_or_cancelled)) - sum(
+                by_turn
+            )
+        payouts.append(Payout(by_turn, score))
+    return payouts
 
 
-def mage_payouts(episodes: Sequence[Episode], scale: float) -> list[Payout]:
+def mage_payouts(episodes: Sequence[Episode], config: Config) -> list[Payout]:
     """The gain over the previous episode, paid on the last turn."""
     payouts, previous = [], 0.0
     for episode in episodes:
-        gain = scale * episode.reward - previous
+        total = config.reward_scale * episode.reward
+        gain = total - previous
         if episode.overflowed:
             gain = min(gain, 0.0)
         turns = sum(row.kind == "play" for row in episode.rows)
         payouts.append(Payout([0.0] * (turns - 1) + [gain], gain))
-        previous = scale * episode.reward
+        previous = total
     return payouts
 
 
@@ -42,7 +49,7 @@ PAYOUTS = {"mage": mage_payouts, "lamer": lamer_payouts}
 
 def returns_and_scores(episodes: Sequence[Episode], config: Config) -> list[tuple[float, float]]:
     """(G, E) for each row of a trial, in order."""
-    payouts = PAYOUTS[config.algo](episodes, config.reward_scale)
+    payouts = PAYOUTS[config.algo](episodes, config)
     backwards = []
     future = 0.0
     for episode, payout in zip(reversed(episodes), reversed(payouts), strict=True):

@@ -9,6 +9,7 @@ from mage_fast.envs.protocol import Split, Step
 
 _MOVES = {"PASS": "p", "BET": "b"}
 _ACTIONS = tuple(_MOVES)
+_MAX_ENUMERATED = 8  # episodes; this many can take seconds
 _OPPONENT_VERBS = {"p": "check", "b": "bet", "pp": "check", "pb": "bet", "bp": "fold", "bb": "call"}
 
 
@@ -55,10 +56,8 @@ class KuhnPoker:
     def ceilings(self, population: dict[str, float], episodes: int) -> dict[str, float]:
         """The most chips to expect in the last episode, for a player who knows the population."""
         shares = tuple(whole_shares(population).items())
-        return {
-            "memoryless": float(best_chips(shares, self.redeal, 1)),
-            "optimal": float(best_chips(shares, self.redeal, episodes)),
-        }
+        horizons = {"memoryless": 1} | ({"optimal": episodes} if episodes <= _MAX_ENUMERATED else {})
+        return {name: float(best_chips(shares, self.redeal, length)) for name, length in horizons.items()}
 
     def _start(self) -> Step:
         self._line = ""

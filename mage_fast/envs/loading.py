@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from mage_fast.envs.checks import check_env, check_step
 from mage_fast.envs.population import whole_shares
 from mage_fast.envs.protocol import Env, Split, Step
 from mage_fast.errors import UsageError, first_line, unknown_name
@@ -27,8 +28,8 @@ class Task:
 
     def start(self, env: Any) -> Step:
         if self.opponent is None:
-            return env.reset(self.seed, self.split)
-        return env.reset(self.seed, self.split, opponent=self.opponent, seat=self.seat)
+            return check_step(env.reset(self.seed, self.split))
+        return check_step(env.reset(self.seed, self.split, opponent=self.opponent, seat=self.seat))
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ class EnvSpec:
         return Task(seed, "train", list(self.population)[seed // 2 % len(self.population)], seed % 2)
 
     def offers_legal_actions(self) -> bool:
-        return check_step(self.any_task().start(self.make())).legal_actions is not None
+        return self.any_task().start(self.make()).legal_actions is not None
 
     def sample_text(self, episodes: int = 40) -> Iterator[str]:
         """What the environment says under random play."""
@@ -65,14 +66,6 @@ class EnvSpec:
                 step = check_step(env.step(rng.choice(step.legal_actions)))
 
 
-def check_step(step: object) -> Step:
-    if not isinstance(step, Step) or not isinstance(step.text, str):
-        raise UsageError(f"the environment must return a mage_fast.Step with text, got {step!r:.80}")
-    if not abs(step.reward) < float("inf"):
-        raise UsageError(f"the environment paid a reward of {step.reward}, after {step.text!r:.80}")
-    return step
-
-
 def load_env(name: str, options: Mapping[str, object]) -> EnvSpec:
     env_class = _find_class(name)
     make = partial(env_class, **_typed_options(env_class, options))
@@ -80,8 +73,7 @@ def load_env(name: str, options: Mapping[str, object]) -> EnvSpec:
         env = make()
     except (TypeError, ValueError) as error:
         raise UsageError(f"cannot create environment {name}: {first_line(error)}") from error
-    if missing := [part for part in ("rules", "reset", "restart", "step") if not hasattr(env, part)]:
-        raise UsageError(f"environment {name} has no {', '.join(missing)}")
+    check_env(env, name)
     population = dict(getattr(env, "population", {}))
     whole_shares(population)  # refuses a bad weight before a model is loaded
     return EnvSpec(
@@ -102,6 +94,8 @@ def _find_class(name: str) -> Any:
         raise unknown_name("environment", name, [*BUILT_IN, "module:Class", "file.py:Class"])
     if source.endswith(".py") and not Path(source).is_file():
         raise UsageError(f"environment {name}: there is no file {source}")
+    if not source.endswith(".py") and not all(part.isidentifier() for part in source.split(".")):
+        raise UsageError(f"environment {name}: {source} is neither a module's name nor a .py file")
     try:
         names = runpy.run_path(source) if source.endswith(".py") else vars(importlib.import_module(source))
     except (ImportError, SyntaxError) as error:
@@ -115,12 +109,16 @@ def _typed_options(env_class: Any, options: Mapping[str, object]) -> dict[str, o
     """Gives each option the type of its parameter's annotation, or else of its default."""
     parameters = inspect.signature(env_class).parameters
     scalars = {kind.__name__: kind for kind in (bool, int, float, str)}
-    typed = {}
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    typed = dict(options)
     for key, value in options.items():
         if key not in parameters:
+            if takes_any:
+                continue
             raise unknown_name("environment option", key, parameters)
         annotation = parameters[key].annotation
         written = annotation.__name__ if annotation in scalars.values() else str(annotation)
         kind = scalars.get(written.removesuffix(" | None"), type(parameters[key].default))
-        typed[key] = convert(value, kind, f"environment option {key}") if kind in scalars.values() else value
+        if kind in scalars.values():
+            typed[key] = convert(value, kind, f"environment option {key}")
     return typed

@@ -88,5 +88,5 @@ def _check_windows(config: PreTrainedConfig, passed: list[int], max_context: int
     expected = [window if kind == "sliding_attention" else 0 for kind in kinds for _ in range(calls_per_kind)]
     if 0 < window < max_context and passed != expected:
         raise UnsupportedModelError(
-            f"it does not tell attention of its sliding window, so --max-context-tokens can be at most {window}"
+            f"it hides its sliding window from attention, so --max-context-tokens can be at most {window}"
         )

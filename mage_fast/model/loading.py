@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig, PreTrainedModel
+from transformers.utils import cached_file
 
 from mage_fast.errors import UsageError, first_line
 from mage_fast.model.attention import UnsupportedModelError
@@ -18,12 +19,15 @@ from mage_fast.model.tiny import TINY, TINY_MARK, WIDTH, tiny_model, tiny_tokeni
 from mage_fast.settings.defaults import ModelFacts
 from mage_kernels.backend import Backend
 
+_TRAINED_MARK = "mage_fast_trained"
+
 
 @dataclass(frozen=True)
 class ModelSource:
     name: str
     tokenizer: Any
     facts: ModelFacts
+    stop_ids: list[int]  # all that the tokenizer and the configs declare
 
 
 @dataclass(frozen=True)
@@ -31,11 +35,6 @@ class LoadedModel:
     policy: Policy
     model: PreTrainedModel  # shares the policy's weights
     tokenizer: Any
-
-    def declared_stop_ids(self) -> list[int]:
-        sources = (self.tokenizer, self.model.config.get_text_config(), self.model.generation_config)
-        declared = [getattr(source, "eos_token_id", None) for source in sources]
-        return [i for ids in declared if ids is not None for i in ([ids] if isinstance(ids, int) else ids)]
 
     def save(self, folder: Path) -> None:
         try:
@@ -45,6 +44,7 @@ class LoadedModel:
             ids = ("bos_token_id", "eos_token_id", "pad_token_id")
             kept = {name: getattr(self.model.generation_config, name) for name in ids}
             self.model.generation_config = transformers.GenerationConfig(**kept)
+        setattr(self.model.config.get_text_config(), _TRAINED_MARK, True)
         self.model.save_pretrained(folder)
         self.tokenizer.save_pretrained(folder)
 
@@ -53,7 +53,8 @@ def find_model(name: str, tiny_texts: Iterable[str]) -> ModelSource:
     """`tiny_texts` are read only for `tiny`, whose words they supply."""
     transformers.logging.disable_progress_bar()
     if name == TINY:
-        return ModelSource(name, tiny_tokenizer(tiny_texts), ModelFacts(True, WIDTH, has_chat_template=False))
+        words = tiny_tokenizer(tiny_texts)
+        return ModelSource(name, words, ModelFacts(True, WIDTH, has_chat_template=False), _stop_ids(words))
     if Path(name).is_dir() and not Path(name, "config.json").is_file():
         raise UsageError(f"cannot load model {name}: the folder has no config.json")
     if not Path(name).exists() and (name.startswith((".", "/", "~")) or name.count("/") > 1):
@@ -63,6 +64,9 @@ def find_model(name: str, tiny_texts: Iterable[str]) -> ModelSource:
         if getattr(config, "is_encoder_decoder", False):
             raise UsageError(f"cannot train {name}: it is an encoder-decoder, not a decoder")
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        generation = None
+        if cached_file(name, "generation_config.json", _raise_exceptions_for_missing_entries=False):
+            generation = transformers.GenerationConfig.from_pretrained(name)
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:  # what transformers makes of no files
         raise UsageError(f"cannot load model {name}: it has no tokenizer files")
     facts = ModelFacts(
@@ -70,8 +74,9 @@ def find_model(name: str, tiny_texts: Iterable[str]) -> ModelSource:
         getattr(config, "hidden_size", 0),
         bool(tokenizer.chat_template),
         *context_limit(config),
+        trained_here=getattr(config, _TRAINED_MARK, False),
     )
-    return ModelSource(name, tokenizer, facts)
+    return ModelSource(name, tokenizer, facts, _stop_ids(tokenizer, config, generation))
 
 
 def load_model(
@@ -98,6 +103,11 @@ def context_limit(config: PreTrainedConfig) -> tuple[int | None, str]:
         if kind == "longrope":
             limit = parameters.get("original_max_position_embeddings", limit)
     return limit, reason
+
+
+def _stop_ids(*sources: object) -> list[int]:
+    declared = [getattr(source, "eos_token_id", None) for source in sources]
+    return [i for ids in declared if ids is not None for i in ([ids] if isinstance(ids, int) else ids)]
 
 
 def _read(name: str) -> PreTrainedModel:

@@ -8,6 +8,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
 from mage_fast.seeds import derive_seed
+from mage_fast.settings.defaults import MAX_CONTEXT_TOKENS
 
 TINY = "tiny"
 TINY_MARK = "mage_fast_tiny"  # in the config, so that a saved tiny keeps tiny's defaults
@@ -37,7 +38,7 @@ def tiny_model(tokenizer: PreTrainedTokenizerFast, seed: int, max_context: int) 
             "intermediate_size": 2 * WIDTH,
             "num_hidden_layers": 2,
             "num_attention_heads": 4,
-            "max_position_embeddings": max_context,
+            "max_position_embeddings": max(max_context, MAX_CONTEXT_TOKENS),
             "initializer_range": 0.08,  # the usual 0.02 is made for widths in the thousands
             "bos_token_id": None,
             "eos_token_id": tokenizer.eos_token_id,

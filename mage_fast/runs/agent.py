@@ -58,15 +58,16 @@ def load_agent(config: Config, env: EnvSpec) -> Agent:
     source = find_model(config.model, chain(wording.all_text(), env.sample_text()))
     config = with_model_defaults(config, source.facts)
 
-    model = load_model(source, config.seed, config.max_context_tokens, device, kernels.backend)
     if config.prompt_format == "chat":
-        chat = template_format(model.tokenizer, model.declared_stop_ids(), config.thinking)
+        chat = template_format(source.tokenizer, source.stop_ids, config.thinking)
     else:
-        chat = plain_format(model.tokenizer, model.declared_stop_ids())
+        chat = plain_format(source.tokenizer, source.stop_ids)
     if chat.reply_prefix and config.actions == "choice":
         raise UsageError(
             "this chat template opens a thinking block: use --actions text or --prompt-format plain"
         )
+
+    model = load_model(source, config.seed, config.max_context_tokens, device, kernels.backend)
     sampler = Sampler(model.policy, chat.stop_ids, config.kv_cache_gb, config.max_context_tokens)
     return Agent(config, env, model, chat, sampler, kernels)
 

@@ -19,7 +19,9 @@ def diagnose(
         yield "a step was skipped, because its gradient was not finite"
     if metrics["logprob_gap"] > _LARGE_GAP:
         yield f"the sampler's and the trainer's log-probs differ by more than {_LARGE_GAP}: see logprob_gap"
-    if metrics["iteration"] <= config.warmup_iterations:
+    if metrics["warm_up"]:
+        if config.iterations <= config.warmup_iterations:
+            yield f"rewards go unused: the run ends within --warmup-iterations {config.warmup_iterations}"
         return
     if not metrics["sampled_tokens"]:
         yield "nothing is being learned: the model had no token to choose"

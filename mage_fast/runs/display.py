@@ -84,6 +84,7 @@ class Display:
             f"{done:>{len(str(iterations))}}/{iterations}  return {returns}  "
             f"entropy {metrics['entropy']:.2f}  "
             f"tokens {metrics['unique_tokens']:,} of {metrics['flat_tokens']:,}  {minutes}:{seconds:02} left"
+            + ("  warm-up" if metrics["warm_up"] else "")
         )
 
     def evaluation(self, results: dict[str, Any]) -> None:

@@ -21,6 +21,7 @@ class ModelFacts:
     has_chat_template: bool
     context_limit: int | None = None
     context_limit_reason: str = ""
+    trained_here: bool = False
 
 
 def with_env_defaults(config: Config, env: EnvSpec) -> Config:
@@ -46,6 +47,8 @@ def with_env_defaults(config: Config, env: EnvSpec) -> Config:
 
 def with_model_defaults(config: Config, model: ModelFacts) -> Config:
     """The most specific defaults come first."""
+    if model.trained_here:
+        config = _fill(config, warmup_iterations=0)  # it would undo what the model has learned
     is_small = model.width < _SMALL_WIDTH
     if is_small and config.env == "kuhn" and config.actions == "choice" and not config.reflects:
         # The two Kuhn presets, as tuned. 2016 trials are 56 of each of the 36 cases.

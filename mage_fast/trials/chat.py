@@ -43,13 +43,31 @@ class TextCodec:
         # SentencePiece puts a space before whatever it encodes, which is wrong in the middle of a context.
         halves = [self._text.encode(letter, add_special_tokens=False).ids for letter in "ab"]
         self._adds_space = self.decode((*halves[0], *halves[1])) != self.decode(self._ids(self._text, "ab"))
-        self.encode = functools.lru_cache(maxsize=4096)(functools.partial(self._continue, self._text))
+        self._markers = {
+            token_id: token.content
+            for token_id, token in self._text.get_added_tokens_decoder().items()
+            if token.special and token_id != tokenizer.unk_token_id
+        }
+        self.encode = functools.lru_cache(maxsize=4096)(self._encode_text)
 
     def encode_markup(self, text: str, first: bool = False) -> Tokens:
         return self._ids(self._markup, text) if first else self._continue(self._markup, text)
 
     def decode(self, ids: Tokens) -> str:
         return self._markup.decode(ids, skip_special_tokens=False)
+
+    def _encode_text(self, text: str) -> Tokens:
+        ids = self._continue(self._text, text)
+        if self._markers.keys().isdisjoint(ids):
+            return ids
+        # A Unigram model has the markers among its own pieces, and finds them without being told to.
+        spelt: list[int] = []
+        for token in ids:
+            letters = self._markers.get(token, "")
+            spelt += (
+                [i for letter in letters for i in self._continue(self._text, letter)] if letters else [token]
+            )
+        return tuple(spelt)
 
     def _continue(self, tokenizer: Any, text: str) -> Tokens:
         if self._adds_space:

@@ -4,7 +4,8 @@ from collections.abc import Generator
 from dataclasses import replace
 from typing import NamedTuple, TypeAlias, TypeVar
 
-from mage_fast.envs.loading import EnvSpec, Task, check_step
+from mage_fast.envs.checks import check_step
+from mage_fast.envs.loading import EnvSpec, Task
 from mage_fast.envs.protocol import Step
 from mage_fast.errors import UsageError
 from mage_fast.sampler.requests import Reply, Request, StopReason
@@ -42,7 +43,7 @@ class _Player:
 
     def play(self, task: Task) -> Asking[list[Episode]]:
         config = self._config
-        step = check_step(task.start(self._env))
+        step = task.start(self._env)
         memory = self._introduction().add(step.task, new_paragraph=True)  # what the next episode starts from
         episodes: list[Episode] = []
         rows: list[Row] = []

@@ -47,6 +47,7 @@ class UpdateStats:
     sampled_tokens: int
     update_tokens: int
     skipped_steps: int
+    warm_up: bool
 
 
 class Learner:
@@ -62,13 +63,14 @@ class Learner:
     def update(self, rows: Sequence[CreditedRow], iteration: int) -> UpdateStats:
         lr = self._config.lr * self._decay(iteration)
         self.optimiser.param_groups[0]["lr"] = lr
+        warm_up = self._warms_up(iteration)
         steps, norms = [], []
         for step_rows in self._split_by_groups(rows, iteration):
             if step := self.backward(step_rows, iteration):
                 steps.append(step)
                 norms.append(self._step())
         if not steps:
-            return UpdateStats(0.0, 0.0, 0.0, 0.0, 0.0, lr, 0, 0, 0)
+            return UpdateStats(0.0, 0.0, 0.0, 0.0, 0.0, lr, 0, 0, 0, warm_up)
         return UpdateStats(
             loss=fmean(step.loss for step in steps),
             grad_norm=fmean(norms),
@@ -79,12 +81,13 @@ class Learner:
             sampled_tokens=sum(step.sampled_tokens for step in steps),
             update_tokens=sum(step.tree_tokens for step in steps),
             skipped_steps=sum(not math.isfinite(norm) for norm in norms),
+            warm_up=warm_up,
         )
 
     def backward(self, rows: Sequence[CreditedRow], iteration: int) -> StepStats | None:
         """Adds the gradient of the mean loss over the rows' sampled tokens. None if they have none."""
         config = self._config
-        warm_up = iteration <= config.warmup_iterations
+        warm_up = self._warms_up(iteration)
         if warm_up:
             rows = [credited for credited in rows if credited.row.reply.allowed is not None]
         sampled_tokens = sum(len(credited.row.reply.sampled_positions()) for credited in rows)
@@ -131,6 +134,9 @@ class Learner:
             self.optimiser.step()
         self.optimiser.zero_grad()
         return norm
+
+    def _warms_up(self, iteration: int) -> bool:
+        return iteration <= self._config.warmup_iterations
 
     def _decay(self, iteration: int) -> float:
         span = self._config.decay_iterations

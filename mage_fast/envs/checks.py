@@ -1,0 +1,68 @@
+"""Turns an environment's departures from the protocol into errors that name them."""
+
+import inspect
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from mage_fast.envs.protocol import Step
+from mage_fast.errors import UsageError
+
+
+def check_env(env: Any, name: str) -> None:
+    if missing := [part for part in ("rules", "reset", "restart", "step") if not hasattr(env, part)]:
+        raise UsageError(f"environment {name} has no {', '.join(missing)}")
+    for attribute, (is_sound, expected) in _ATTRIBUTES.items():
+        if hasattr(env, attribute) and not is_sound(value := getattr(env, attribute)):
+            raise UsageError(f"environment {name}: {attribute} must be {expected}, got {value!r:.80}")
+    seating = ("opponent", "seat") if getattr(env, "population", None) else ()
+    calls = {"reset": (("seed", "split"), seating), "restart": ((), ()), "step": (("action",), ())}
+    for method, (positional, keywords) in calls.items():
+        try:
+            inspect.signature(getattr(env, method)).bind(*positional, **dict.fromkeys(keywords))
+        except TypeError:
+            arguments = ", ".join(("self", *positional, *keywords))
+            raise UsageError(f"environment {name} needs a method {method}({arguments})") from None
+
+
+def check_step(step: object) -> Step:
+    if not isinstance(step, Step):
+        raise UsageError(f"the environment must return a mage_fast.Step, got {step!r:.80}")
+    if not (isinstance(step.text, str) and isinstance(step.hint, str) and isinstance(step.task, str)):
+        raise UsageError(f"a Step's text, hint and task must be strings, got {step!r:.200}")
+    if not _is_finite(step.reward):
+        raise UsageError(f"the environment paid a reward of {step.reward!r}, after {step.text!r:.80}")
+    if step.legal_actions is not None and not _is_strings(step.legal_actions):
+        raise UsageError(f"legal_actions must be a tuple of strings, got {step.legal_actions!r:.80}")
+    return step
+
+
+def _is_finite(value: Any) -> bool:
+    try:
+        return math.isfinite(value)
+    except TypeError:
+        return False
+
+
+def _is_count(value: object) -> bool:
+    return isinstance(value, int) and value > 0
+
+
+def _is_strings(value: object) -> bool:
+    """Not any sequence: a lone string is one too, and would be played letter by letter."""
+    return isinstance(value, tuple | list) and all(isinstance(item, str) for item in value)
+
+
+def _is_weights(value: object) -> bool:
+    return isinstance(value, Mapping) and _is_strings([*value]) and all(map(_is_finite, value.values()))
+
+
+_ATTRIBUTES = {
+    "rules": (lambda value: isinstance(value, str), "a string"),
+    "max_turns": (_is_count, "a positive integer"),
+    "cases": (_is_count, "a positive integer"),
+    "reward_scale": (_is_finite, "a finite number"),
+    "timeout_reward": (_is_finite, "a finite number"),
+    "population": (_is_weights, "a dict of names and finite weights"),
+    "held_out": (_is_strings, "a tuple of names"),
+}
