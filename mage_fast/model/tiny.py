@@ -35,7 +35,7 @@ def tiny_model(tokenizer: PreTrainedTokenizerFast, seed: int, max_context: int) 
         {
             "vocab_size": len(tokenizer),
             "hidden_size": WIDTH,
-            "intermediate_size": 2 * WIDTH,
+            "intermediate_size": 4 * WIDTH,
             "num_hidden_layers": 2,
             "num_attention_heads": 4,
             "max_position_embeddings": max(max_context, MAX_CONTEXT_TOKENS),

@@ -77,7 +77,9 @@ def with_model_defaults(config: Config, model: ModelFacts) -> Config:
     return config
 
 
-_TINY_KUHN = {"groups": 36, "iterations": 400, "decay_iterations": 400, "entropy_coef": 3.0}
+# The last thing learned is to bluff a jack in the first episode, which pays only in what it reveals.
+# With less entropy or fewer iterations some seeds settle on passing, and end at 1/3 of a chip.
+_TINY_KUHN = {"groups": 36, "iterations": 500, "decay_iterations": 500, "lr": 2.5e-3, "entropy_coef": 2.5}
 _SMALL_KUHN = {
     "groups": 18,
     "iterations": 100,
