@@ -204,7 +204,7 @@ def test_evaluate_takes_a_model_and_other_settings(capsys):
     [
         ("--env toy_envs:Echo --env-option pays=0", "every reward was 0"),
         ("--env toy_envs:Echo --env-option actions=go", "no token to choose"),
-        ("--actions text --max-reply-tokens 2", "every reply was invalid"),
+        ("--actions text --max-reply-tokens 2", "of replies were invalid"),
         (
             "--env toy_envs:Echo --env-option repeat=900 --max-context-tokens 99",
             "cut short by --max-context-tokens",

@@ -114,6 +114,13 @@ def test_a_template_that_strips_thinking_rewrites_nothing_that_was_sampled(think
     )
 
 
+def test_a_turn_without_an_action_leaves_no_reply_to_imitate():
+    script = Scripted()
+    shown = script.shown(script.play("Hm.").rows[1])
+    assert shown.count("<|turn|>assistant") == 1
+    assert wording.NO_ACTION_FOUND in shown
+
+
 def test_a_template_may_open_the_thinking_block():
     rows = Scripted(OPENS_THINKING, episodes=1).play(STAY, f"{STAY}</think>{GO}").rows
     assert [row.action for row in rows] == [None, "go"]

@@ -8,6 +8,7 @@ from mage_fast.settings.config import Config
 from mage_fast.trials.records import Trial
 
 _LARGE_GAP = 0.01  # rounding alone gives about 1e-6 in fp32
+_MOSTLY_INVALID = 0.9
 
 
 def diagnose(
@@ -25,9 +26,9 @@ def diagnose(
         return
     if not metrics["sampled_tokens"]:
         yield "nothing is being learned: the model had no token to choose"
-    elif rows and metrics["invalid_rate"] == 1:
+    elif metrics["invalid_rate"] > _MOSTLY_INVALID:
         yield (
-            "nothing is being learned about the task: every reply was invalid; "
+            f"little is being learned about the task: over {_MOSTLY_INVALID:.0%} of replies were invalid; "
             "try --actions choice, a higher --max-reply-tokens or a stronger model"
         )
     elif not any(episode.reward for trial in trials for episode in trial.episodes):

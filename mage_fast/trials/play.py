@@ -104,6 +104,8 @@ class _Player:
 
             if self._config.actions == "choice" or self._config.keep_reasoning:
                 context = context.after_sampled(reply.ids).add(step.text)
+            elif action is None:  # not put in the model's mouth: it would go on to repeat it
+                context = context.add(wording.NO_ACTION).add(step.text)
             else:
                 context = context.after_written(wording.tagged_action(action)).add(step.text)
             if step.done:

@@ -27,8 +27,8 @@ def note(remark: str) -> str:
     return f"Note: {remark}" if remark else ""
 
 
-def tagged_action(action: str | None) -> str:
-    return NO_ACTION if action is None else f"<action>{action}</action>"
+def tagged_action(action: str) -> str:
+    return f"<action>{action}</action>"
 
 
 def all_text() -> list[str]:
