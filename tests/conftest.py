@@ -1,5 +1,11 @@
+import os
+
 import pytest
+import torch
 from hypothesis import HealthCheck, settings
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined
 
 # Seeded, so that a failure repeats.
 settings.register_profile(

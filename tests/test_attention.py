@@ -1,37 +1,21 @@
-import random
-
 import pytest
 import torch
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kernel_inputs import far_apart, head_shapes, scorings, untouched_floats
+from kernel_inputs import (
+    far_apart,
+    head_shapes,
+    output_and_gradients,
+    random_depths,
+    random_heads,
+    scorings,
+    untouched_floats,
+)
 from mage_kernels.attention import Scoring
 from mage_kernels.paged_attention import PageTables, paged_attention
 from mage_kernels.tree_attention import TreeLayout, tree_attention
-
-
-def random_depths(tokens, branching, seed):
-    rng, depths = random.Random(seed), [0]
-    while len(depths) < tokens:
-        depths.append(rng.randint(0, depths[-1]) if rng.random() < branching else depths[-1] + 1)
-    return depths
-
-
-def random_heads(queries, keys, shape):
-    heads, key_heads, dim, value_dim = shape
-    return (
-        torch.randn(queries, heads, dim),
-        torch.randn(keys, key_heads, dim),
-        torch.randn(keys, key_heads, value_dim),
-    )
-
-
-def output_and_gradients(inputs, layout, scoring, backend, upstream):
-    inputs = [tensor.detach().requires_grad_() for tensor in inputs]
-    out = tree_attention(*inputs, layout, scoring, backend)
-    return out, *torch.autograd.grad(out, inputs, upstream.to(out.dtype))
 
 
 @given(

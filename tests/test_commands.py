@@ -141,6 +141,15 @@ def test_how_a_run_is_computed_does_not_change_it(flags):
         assert (ours["rollout_tokens"] > theirs["rollout_tokens"]) == ("cache" in flags)
 
 
+def test_triton_trains_as_the_reference_does():
+    pytest.importorskip("triton")
+    expected, actual = (without_times(run(f"--backend {name}", name)) for name in ("reference", "triton"))
+    for ours, theirs in zip(actual, expected, strict=True):
+        assert (ours["loss"], ours["grad_norm"]) == pytest.approx(
+            (theirs["loss"], theirs["grad_norm"]), rel=1e-4
+        )
+
+
 def test_the_saved_model_is_the_trained_policy_and_starts_another_run():
     trained = run("--max-context-tokens 200", "trained")
     frozen = run(f"--model {trained}/model --lr 0 --iterations 1 --max-context-tokens 400", "frozen")
@@ -231,7 +240,6 @@ def test_a_run_that_learns_nothing_goes_on_and_says_why(capsys, flags, warning):
         ("--actions text --warmup-iterations 2", "needs --actions choice"),
         ("--prompt-format chat", "no chat template"),
         ("--kv-cache-gb 0.0001", "less than one context"),
-        ("--backend triton", "--backend triton cannot run"),
         ("--device cuda:99", "is not there"),
         ("--device tpu", "--device must be"),
         ("--config nowhere.yaml", "cannot read nowhere.yaml"),

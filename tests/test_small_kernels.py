@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 
 from kernel_inputs import far_apart, relative_error
 from mage_kernels import native
-from mage_kernels.backend import BackendUnavailableError, choose_backend
 from mage_kernels.group_normalise import group_normalise
 from mage_kernels.packed_linear import PackedWeight
 
@@ -49,23 +48,6 @@ def test_packed_linear_matches_fp64(rows, inputs, outputs):
 def test_packed_rows_beyond_two_to_the_31():
     x, weight = torch.randn(3, 8), torch.randn(5, 8)
     torch.testing.assert_close(PackedWeight(far_apart(weight)).linear(far_apart(x)), x @ weight.T)
-
-
-def test_auto_takes_the_native_kernels():
-    choice = choose_backend("auto", torch.device("cpu"))
-    assert (choice.backend, choice.fallback_reason) == ("native", None)
-
-
-def test_without_the_extension_auto_says_why_and_native_fails(monkeypatch):
-    def missing():
-        raise ImportError("not built")
-
-    monkeypatch.setattr(native, "module", missing)
-    choice = choose_backend("auto", torch.device("cpu"))
-    assert choice.backend == "reference"
-    assert "not built" in choice.fallback_reason
-    with pytest.raises(BackendUnavailableError, match="not built"):
-        choose_backend("native", torch.device("cpu"))
 
 
 @pytest.mark.parametrize("capability", ["default", "avx2"])

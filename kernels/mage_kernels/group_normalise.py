@@ -25,7 +25,7 @@ def group_normalise(
     lowest, highest = (int(bound) for bound in group.aminmax())
     if lowest < 0:
         raise ValueError(f"groups are numbered from 0, got {lowest}")
-    if backend == "reference":
+    if backend != "native":
         return reference_group_normalise(values, group, divide_by_std)
     values, group = values.contiguous(), group.contiguous()
     out = torch.empty_like(values)

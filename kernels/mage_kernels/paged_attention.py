@@ -1,8 +1,9 @@
 """Attention of new tokens over a paged cache, for prefill and decoding alike. A page holds one token."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,8 +22,11 @@ class PageTables:
     query_start: Tensor  # [sequences + 1] int32
     page_start: Tensor  # [sequences + 1] int64
     pages: Tensor  # int32
-    queries: int
+    query_counts: Sequence[int]
     highest_page: int
+    plans: dict[Any, Any] = field(
+        default_factory=dict
+    )  # what kernels derive from it, for all layers to share
 
     @classmethod
     def build(
@@ -39,7 +43,7 @@ class PageTables:
             torch.as_tensor(np.cumsum([0, *query_counts]), dtype=torch.int32, device=device),
             torch.as_tensor(np.cumsum([0, *lengths]), dtype=torch.int64, device=device),
             torch.as_tensor(pages, device=device),
-            sum(query_counts),
+            tuple(query_counts),
             int(pages.max()),
         )
 
@@ -53,16 +57,20 @@ def paged_attention(
     backend: Backend,
 ) -> Tensor:
     check_heads(query, key_pages, value_pages)
-    if query.shape[0] != tables.queries or key_pages.shape[0] <= tables.highest_page:
+    if query.shape[0] != sum(tables.query_counts) or key_pages.shape[0] <= tables.highest_page:
         raise ValueError(
-            f"the tables need {tables.queries} queries and {tables.highest_page + 1} pages, "
+            f"the tables need {sum(tables.query_counts)} queries and {tables.highest_page + 1} pages, "
             f"got {len(query)} and {len(key_pages)}"
         )
     if backend == "reference":
         return reference_paged_attention(query, key_pages, value_pages, tables, scoring)
+    if backend == "triton":
+        from mage_kernels.gpu.paged_attention import triton_paged_attention
+
+        return triton_paged_attention(query, key_pages, value_pages, tables, scoring)
     query = native.with_contiguous_rows(query)
     out = query.new_empty(*query.shape[:2], value_pages.shape[2])
-    sequences = tables.query_start.shape[0] - 1
+    sequences = len(tables.query_counts)
     native.module().paged_attention(
         *map(native.rows, (query, key_pages, value_pages)),
         sequences,

@@ -23,7 +23,7 @@ def sample(
     column_ids: Tensor | None = None,  # [columns]: each column's token, if not its index
 ) -> tuple[Tensor, Tensor]:
     """Returns each row's token and its log-prob."""
-    if backend == "reference":
+    if backend != "native":
         return reference_sample(logits, keys, transform, column_ids)
     count, columns = logits.shape
     if columns == 0:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
 
@@ -26,6 +26,9 @@ class TreeLayout:
     depth: Tensor  # [tokens] int32: also the token's position
     subtree_end: Tensor
     parent: Tensor  # -1 for a root
+    plans: dict[Any, Any] = field(
+        default_factory=dict
+    )  # what kernels derive from it, for all layers to share
 
     @classmethod
     def from_depths(cls, depths: Sequence[int], device: torch.device | str = "cpu") -> "TreeLayout":
@@ -38,7 +41,8 @@ class TreeLayout:
                 subtree_end[path.pop()] = token
             parent.append(path[-1] if path else -1)
             path.append(token)
-        return cls(*torch.tensor([depths, subtree_end, parent], dtype=torch.int32, device=device))
+        parts = torch.tensor([depths, subtree_end, parent], dtype=torch.int32, device=device)
+        return cls(parts[0], parts[1], parts[2])
 
 
 def tree_attention(
@@ -50,6 +54,10 @@ def tree_attention(
         raise ValueError(f"{len(query)} queries and {len(key)} keys for a tree of {len(layout.depth)}")
     if backend == "reference":
         return reference_tree_attention(query, key, value, layout, scoring)
+    if backend == "triton":
+        from mage_kernels.gpu.tree_attention import TritonTreeAttention
+
+        return TritonTreeAttention.apply(query, key, value, layout, scoring)
     return _NativeTreeAttention.apply(query, key, value, layout, scoring)
 
 

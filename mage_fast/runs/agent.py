@@ -4,10 +4,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import chain
 
-import torch
-
 from mage_fast.envs.loading import EnvSpec, Task
 from mage_fast.errors import UsageError
+from mage_fast.model.device import choose_device
 from mage_fast.model.loading import LoadedModel, find_model, load_model
 from mage_fast.sampler.engine import Sampler
 from mage_fast.sampler.requests import Sampling
@@ -18,7 +17,7 @@ from mage_fast.trials import wording
 from mage_fast.trials.chat import ChatFormat, plain_format, template_format
 from mage_fast.trials.play import play_trial
 from mage_fast.trials.records import Trial
-from mage_kernels.backend import BackendChoice, BackendUnavailableError, choose_backend
+from mage_kernels.selection import BackendChoice, BackendUnavailableError, choose_backend
 
 
 @dataclass(frozen=True)
@@ -50,7 +49,7 @@ class Agent:
 
 
 def load_agent(config: Config, env: EnvSpec) -> Agent:
-    device = _choose_device(config.device)
+    device = choose_device(config.device)
     try:
         kernels = choose_backend(config.backend, device)
     except BackendUnavailableError as error:
@@ -70,16 +69,3 @@ def load_agent(config: Config, env: EnvSpec) -> Agent:
     model = load_model(source, config.seed, config.max_context_tokens, device, kernels.backend)
     sampler = Sampler(model.policy, chat.stop_ids, config.kv_cache_gb, config.max_context_tokens)
     return Agent(config, env, model, chat, sampler, kernels)
-
-
-def _choose_device(name: str) -> torch.device:
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-    if name == "cpu":
-        return torch.device(name)
-    kind, _, index = name.partition(":")
-    if kind != "cuda" or not (name == kind or index.isdecimal()):
-        raise UsageError(f"--device must be auto, cpu, cuda or cuda:N, got {name!r}")
-    if int(index or 0) >= torch.cuda.device_count():
-        raise UsageError(f"--device {name} is not there: torch sees {torch.cuda.device_count()} CUDA devices")
-    return torch.device(kind, int(index or 0))

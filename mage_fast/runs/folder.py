@@ -1,12 +1,13 @@
 """The run folder. docs/runs.md describes its files."""
 
+import contextlib
 import json
 import math
 import platform
 import time
 from collections.abc import Sequence
 from dataclasses import asdict, replace
-from importlib.metadata import version
+from importlib.metadata import PackageNotFoundError, version
 from itertools import accumulate, count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -42,6 +43,14 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
     partial.replace(path)
 
 
+def library_versions() -> dict[str, str]:
+    versions = {"mage_fast": __version__, "python": platform.python_version()}
+    for name in ("torch", "transformers", "tokenizers", "numpy", "numba", "triton"):
+        with contextlib.suppress(PackageNotFoundError):  # Triton is for Linux only
+            versions[name] = version(name)
+    return versions
+
+
 class RunFolder:
     def __init__(self, path: Path, log_trials: int) -> None:
         self.path, self._log_trials = path, log_trials
@@ -51,12 +60,8 @@ class RunFolder:
         check_unused(config.out)
         path = Path(config.out) if config.out else _new_default_folder()
         make_folder(path)
-        versions = {"mage_fast": __version__, "python": platform.python_version()}
-        versions |= {
-            name: version(name) for name in ("torch", "transformers", "tokenizers", "numpy", "numba")
-        }
         settings = asdict(replace(config, out=str(path)))
-        write_json(path / CONFIG_FILE, {"format": FORMAT, **settings, "versions": versions})
+        write_json(path / CONFIG_FILE, {"format": FORMAT, **settings, "versions": library_versions()})
         return cls(path, config.log_trials)
 
     def record(

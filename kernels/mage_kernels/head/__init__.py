@@ -17,7 +17,9 @@ def head_loss(
     targets.check(hidden, head)
     if backend == "reference":
         return reference_head_loss(hidden, head, targets, objective)
-    return HeadLoss(*FusedLoss.apply(hidden, head.weight, head.bias, head.transform, targets, objective))
+    return HeadLoss(
+        *FusedLoss.apply(hidden, head.weight, head.bias, head.transform, targets, objective, backend)
+    )
 
 
 def token_logprobs(hidden: Tensor, head: Head, targets: Targets, backend: Backend) -> Tensor:
@@ -25,4 +27,4 @@ def token_logprobs(hidden: Tensor, head: Head, targets: Targets, backend: Backen
     targets.check(hidden, head)
     if backend == "reference":
         return reference_token_logprobs(hidden, head, targets)
-    return FusedLogprobs.apply(hidden, head.weight, head.bias, head.transform, targets)
+    return FusedLogprobs.apply(hidden, head.weight, head.bias, head.transform, targets, backend)

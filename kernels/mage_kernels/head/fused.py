@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from mage_kernels import native
+from mage_kernels.backend import Backend
 from mage_kernels.head.records import (
     CLIP_HIGH,
     CLIP_LOW,
@@ -35,9 +36,10 @@ class FusedLoss(torch.autograd.Function):
         transform: LogitTransform,
         targets: Targets,
         objective: Objective,
+        backend: Backend,
     ) -> tuple[Tensor, ...]:
         head = Head(weight, bias, transform)
-        results, gradients = _run_chunks(hidden, head, targets, objective, ctx.needs_input_grad[:3])
+        results, gradients = _run_chunks(hidden, head, targets, objective, ctx.needs_input_grad[:3], backend)
         logp, entropy, kl, loss = results.unbind()
         ctx.save_for_backward(*gradients)
         ctx.mark_non_differentiable(logp, entropy, kl)
@@ -46,12 +48,8 @@ class FusedLoss(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad_loss: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-        return (
-            *(None if saved is None else saved * grad_loss for saved in ctx.saved_tensors),
-            None,
-            None,
-            None,
-        )
+        gradients = [None if saved is None else saved * grad_loss for saved in ctx.saved_tensors]
+        return *gradients, None, None, None, None
 
 
 class FusedLogprobs(torch.autograd.Function):
@@ -63,10 +61,11 @@ class FusedLogprobs(torch.autograd.Function):
         bias: Tensor | None,
         transform: LogitTransform,
         targets: Targets,
+        backend: Backend,
     ) -> Tensor:
         ctx.save_for_backward(hidden, weight, bias)
-        ctx.transform, ctx.targets = transform, targets
-        results, _ = _run_chunks(hidden, Head(weight, bias, transform), targets, None, [False] * 3)
+        ctx.transform, ctx.targets, ctx.backend = transform, targets, backend
+        results, _ = _run_chunks(hidden, Head(weight, bias, transform), targets, None, [False] * 3, backend)
         return results[0].clone()
 
     @staticmethod
@@ -75,20 +74,34 @@ class FusedLogprobs(torch.autograd.Function):
         hidden, weight, bias = ctx.saved_tensors
         linear = Objective(advantage=-grad_logp, entropy_coef=torch.zeros_like(grad_logp))
         head = Head(weight, bias, ctx.transform)
-        _, gradients = _run_chunks(hidden, head, ctx.targets, linear, ctx.needs_input_grad[:3])
-        return *gradients, None, None
+        _, gradients = _run_chunks(hidden, head, ctx.targets, linear, ctx.needs_input_grad[:3], ctx.backend)
+        return *gradients, None, None, None
 
 
 def _run_chunks(
-    hidden: Tensor, head: Head, targets: Targets, objective: Objective | None, wanted: Sequence[bool]
+    hidden: Tensor,
+    head: Head,
+    targets: Targets,
+    objective: Objective | None,
+    wanted: Sequence[bool],
+    backend: Backend,
 ) -> tuple[Tensor, Gradients]:
+    if hidden.dtype != torch.float32:
+        raise TypeError(
+            f"the fused head sums its gradients in the inputs' type, so needs float32, not {hidden.dtype}"
+        )
     rows, columns = len(hidden), len(head.weight)
+    row_kernel, pitch = head_rows, columns
+    if backend == "triton":
+        from mage_kernels.gpu import head as gpu
+
+        row_kernel, pitch = gpu.head_rows, columns + -columns % gpu.ROW_ALIGNMENT
     results = hidden.new_zeros(4, len(targets.row))
     grad_hidden = hidden.new_empty(hidden.shape) if wanted[0] else None
     grad_weight = hidden.new_zeros(head.weight.shape) if wanted[1] else None
     grad_bias = hidden.new_zeros(columns) if wanted[2] else None
     entry_start = torch.searchsorted(targets.row.contiguous(), torch.arange(rows + 1, device=hidden.device))
-    buffer = hidden.new_empty(min(rows, CHUNK_ROWS), columns)
+    buffer = hidden.new_empty(min(rows, CHUNK_ROWS), pitch)[:, :columns]
     for first in range(0, rows, CHUNK_ROWS):
         chunk = slice(first, min(first + CHUNK_ROWS, rows))
         logits = torch.mm(hidden[chunk], head.weight.T, out=buffer[: chunk.stop - first])
@@ -96,7 +109,7 @@ def _run_chunks(
             logits += head.bias
         if targets.allowed is not None:
             logits.masked_fill_(~targets.allowed[chunk], -torch.inf)
-        head_rows(
+        row_kernel(
             logits, head.transform, entry_start[first : chunk.stop + 1], targets.column, objective, results
         )
         if grad_hidden is not None:
@@ -117,10 +130,7 @@ def head_rows(
     results: Tensor,  # [4, entries]: logp, entropy, KL and loss
 ) -> None:
     entries = len(column)
-    terms: list[Tensor | None] = [None] * 4
-    if objective is not None:
-        given = (objective.advantage, objective.entropy_coef, objective.old_logp, objective.ref_logp)
-        terms = [None if term is None else term.contiguous() for term in given]
+    terms = [None] * 4 if objective is None else objective.terms(entries)
     column = column.contiguous()
     native.module().head_rows(
         native.rows(logits),

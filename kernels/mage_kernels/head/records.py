@@ -55,6 +55,15 @@ class Objective:
     ref_logp: Tensor | None = None  # None: no KL
     kl_coef: float = 0.0
 
+    def terms(self, entries: int) -> list[Tensor | None]:
+        """The four tensors as a kernel reads them."""
+        given = (self.advantage, self.entropy_coef, self.old_logp, self.ref_logp)
+        if any(
+            term is not None and (term.shape, term.dtype) != ((entries,), torch.float32) for term in given
+        ):
+            raise ValueError(f"each tensor of the objective must hold {entries} float32 values")
+        return [None if term is None else term.contiguous() for term in given]
+
 
 class HeadLoss(NamedTuple):
     loss: Tensor  # the sum over entries; the only differentiable field

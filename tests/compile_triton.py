@@ -1,0 +1,93 @@
+"""Compiles what the launchers would launch, for a GPU that need not be there, and prints it as JSON.
+
+A program of its own, since the interpreter replaces the compiler for a whole process.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from kernel_inputs import output_and_gradients, random_heads
+from mage_kernels.attention import Scoring
+from mage_kernels.gpu.head import head_rows
+from mage_kernels.head import Objective
+from mage_kernels.logits import LogitTransform
+from mage_kernels.paged_attention import PageTables, paged_attention
+from mage_kernels.tree_attention import TreeLayout
+
+
+class AbsentGpu:
+    def __init__(self, capability):
+        self.capability = capability
+
+    def get_current_target(self):
+        return GPUTarget("cuda", self.capability, 32)
+
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+
+def launch_everything(tokens, dtype, heads, key_heads, dim, softcap):
+    scoring = Scoring(0.1, softcap, 4096 if softcap else 0)
+    inputs = [tensor.to(dtype) for tensor in random_heads(tokens, tokens, (heads, key_heads, dim, dim))]
+    output_and_gradients(inputs, TreeLayout.from_depths(range(tokens)), scoring, "triton", inputs[0])
+    for counts in ([1] * tokens, [tokens]):
+        paged_attention(*inputs, PageTables.build([range(tokens)] * len(counts), counts), scoring, "triton")
+    term, transform = torch.zeros(tokens), LogitTransform(1.0, softcap, 1.0)
+    objectives = (
+        None,
+        Objective(term, term),
+        Objective(term, term, term),
+        Objective(term, term, term, term, 0.1),
+    )
+    for columns in (151_669, tokens + 1):
+        logits = torch.empty(tokens, columns + -columns % 16, dtype=dtype)[:, :columns]
+        for objective in objectives:
+            head_rows(
+                logits, transform, torch.arange(tokens + 1), term.long(), objective, torch.zeros(4, tokens)
+            )
+
+
+def resources(kernel):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", file.name]
+        listing = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    registers, stack = (int(re.search(rf"{name}:(\d+)", listing)[1]) for name in ("REG", "STACK"))
+    return {
+        "name": kernel.name,
+        "registers": registers,
+        "spilled": stack,
+        "shared": kernel.metadata.shared,
+        "hgmma": "HGMMA" in listing,
+    }
+
+
+def main(capability, dtype, *shape):
+    triton.runtime.driver.set_active(AbsentGpu(int(capability)))
+    compiled, run = {}, triton.JITFunction.run
+
+    def compile_only(self, *arguments, **keywords):
+        kernel = run(self, *arguments, **keywords | {"warmup": True})
+        compiled[kernel.hash] = kernel
+
+    triton.JITFunction.run = compile_only
+    counts = []
+    for tokens in (37, 1, 16, 130):
+        launch_everything(tokens, getattr(torch, dtype), *map(int, shape))
+        counts.append(len(compiled))
+    print(json.dumps({"compiled_so_far": counts, "kernels": list(map(resources, compiled.values()))}))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
