@@ -1,23 +1,9 @@
 // The exponential race of mage_kernels/sampling.py: the token with the least wait / probability wins.
 #include "row_softmax.h"
+#include "token_draw.h"
 
 namespace mage {
 namespace {
-
-constexpr double kPerDraw = 1.0 / (1u << 31);
-
-template <class Word>
-Word scramble(Word x) {
-  x = (x ^ (x >> 16)) * 0x85ebca6bu;
-  x = (x ^ (x >> 13)) * 0xc2b2ae35u;
-  return x ^ (x >> 16);
-}
-
-// 31 random bits for a token, or for a vector of tokens.
-template <class Word>
-Word draw(Word token, uint64_t key) {
-  return scramble<Word>(scramble<Word>(token ^ uint32_t(key)) + uint32_t(key >> 32)) >> 1;
-}
 
 // A wait is -log(1 - u) >= u, so most columns are ruled out without taking a logarithm.
 bool may_hold_winner(const float* z, int64_t first, int64_t last, float row_max, uint64_t key,

@@ -16,7 +16,8 @@ _TASK_SETTINGS = (
     *("stop_on_success", "episodes", "max_turns", "max_reply_tokens", "max_context_tokens", "seed"),
     *("eval_trials", "eval_temperature", "eval_top_p", "eval_top_k"),
 )
-_MACHINE_SETTINGS = ("backend", "device", "kv_cache_gb")  # not taken from a run: it may come from elsewhere
+# Not taken from a run, which may come from another machine.
+_MACHINE_SETTINGS = ("backend", "device", "precision", "cuda_graphs", "kv_cache_gb")
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -40,7 +41,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     from mage_fast.runs.display import Display
     from mage_fast.runs.evaluation import evaluate
 
-    agent, display = load_agent(config, env), Display()
+    display = Display()
+    agent = load_agent(config, env, display.warn_once)
     if out is not None:
         make_folder(out)
     display.introduce(agent, out)

@@ -32,7 +32,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     from mage_fast.runs.display import Display
     from mage_fast.runs.training import train
 
-    train(load_agent(config, env), Display())
+    display = Display()
+    train(load_agent(config, env, display.warn_once), display)
 
 
 if __name__ == "__main__":

@@ -19,7 +19,7 @@ from mage_kernels.gpu.head import head_rows
 from mage_kernels.head import Objective
 from mage_kernels.logits import LogitTransform
 from mage_kernels.paged_attention import PageTables, paged_attention
-from mage_kernels.tree_attention import TreeLayout
+from mage_kernels.tree_layout import TreeLayout
 
 
 class AbsentGpu:

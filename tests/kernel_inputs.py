@@ -4,11 +4,15 @@ import mmap
 import random
 import tempfile
 
+import pytest
 import torch
 from hypothesis import strategies as st
 
 from mage_kernels.attention import Scoring
 from mage_kernels.tree_attention import tree_attention
+
+DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+ON_GPU_IF_ANY = [pytest.mark.gpu] if DEVICE.type == "cuda" else []  # without one they run on a stand-in
 
 # (query heads, key heads, key dim, value dim): whole vectors, ragged ones, and more heads than a tile holds
 head_shapes = st.sampled_from([(1, 1, 8, 8), (9, 3, 64, 64), (4, 2, 20, 12), (6, 1, 32, 96), (70, 1, 3, 5)])

@@ -6,6 +6,9 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from mage_fast.model.check import checked_policy
+from mage_kernels.backend import BY_BACKEND
+from mage_kernels.selection import why_absent
+from mage_kernels.self_check import Workload
 
 VOCABULARY = 61
 _SHAPE = {
@@ -51,11 +54,17 @@ def small_model(family, **overrides):
     return model
 
 
-def policy_and_original(family, backend, vocabulary=VOCABULARY, **overrides):
-    """Our policy, and an untouched copy of the model under it."""
+def policy_and_original(
+    family, backend, vocabulary=VOCABULARY, dtype=torch.float32, device="cpu", **overrides
+):
+    """Our policy, and an untouched copy of the model under it, which stays on the CPU."""
     model = small_model(family, **overrides)
     original = copy.deepcopy(model).eval()
-    return checked_policy(model, vocabulary, backend, max_context=256), original
+    policy = checked_policy(model.to(device), vocabulary, max_context=256)
+    policy.kernels = BY_BACKEND[backend]._replace(dtype=dtype)
+    if why_absent(policy.kernels.sampling, Workload(policy.device)):
+        policy.kernels = policy.kernels._replace(sampling="reference")
+    return policy, original
 
 
 def flat_logprobs(model, prompt, reply, allowed=None, temperature=1.0, vocabulary=None):

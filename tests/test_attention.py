@@ -15,7 +15,8 @@ from kernel_inputs import (
 )
 from mage_kernels.attention import Scoring
 from mage_kernels.paged_attention import PageTables, paged_attention
-from mage_kernels.tree_attention import TreeLayout, tree_attention
+from mage_kernels.tree_attention import tree_attention
+from mage_kernels.tree_layout import TreeLayout
 
 
 @given(

@@ -1,6 +1,7 @@
 """The train and evaluate commands, as a user runs them."""
 
 import json
+import math
 import os
 import subprocess
 import sys
@@ -25,7 +26,7 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
 
 
 def run(flags="", out="run", sizes=SMALL):
-    train.main(f"{sizes} {flags} --out {out}".split())
+    train.main(f"--device cpu {sizes} {flags} --out {out}".split())
     return out
 
 
@@ -143,11 +144,26 @@ def test_how_a_run_is_computed_does_not_change_it(flags):
 
 def test_triton_trains_as_the_reference_does():
     pytest.importorskip("triton")
-    expected, actual = (without_times(run(f"--backend {name}", name)) for name in ("reference", "triton"))
+    expected, actual = (
+        without_times(run(f"--backend {name} --device auto --precision fp32", name))
+        for name in ("reference", "triton")
+    )
     for ours, theirs in zip(actual, expected, strict=True):
         assert (ours["loss"], ours["grad_norm"]) == pytest.approx(
             (theirs["loss"], theirs["grad_norm"]), rel=1e-4
         )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "flags", ["", "--no-cuda-graphs", "--attention varlen", "--gradient-checkpointing", "--kv-cache-gb 2"]
+)
+def test_a_gpu_trains_in_bf16_with_no_fallback(flags, capsys):
+    out = run(f"--device cuda --backend triton --memory both --kl-coef 0.1 --eval-trials 8 {flags}")
+    assert "bfloat16" in capsys.readouterr().out
+    for line in read(f"{out}/metrics.jsonl"):
+        assert line["logprob_gap"] < 0.02
+        assert 0 < line["grad_norm"] < math.inf
 
 
 def test_the_saved_model_is_the_trained_policy_and_starts_another_run():
@@ -193,7 +209,7 @@ def test_a_template_that_cannot_choose_is_refused_before_the_weights_are_read():
 
 def test_evaluate_repeats_a_runs_own_evaluation():
     out = run("--eval-trials 36 --env-option redeal=yes")
-    evaluate.main([out, "--out", "again"])
+    evaluate.main([out, "--out", "again", "--device", "cpu"])
     assert read("again/eval.json") == read(f"{out}/eval.json")
     assert read("again/eval.json")["ceilings"]["optimal"] == 157 / 648
 
@@ -241,6 +257,9 @@ def test_a_run_that_learns_nothing_goes_on_and_says_why(capsys, flags, warning):
         ("--prompt-format chat", "no chat template"),
         ("--kv-cache-gb 0.0001", "less than one context"),
         ("--device cuda:99", "is not there"),
+        ("--device cpu --attention varlen", "--attention varlen cannot run: it needs a CUDA device"),
+        ("--backend native --precision bf16", "run on the CPU, in fp32"),
+        ("--device cpu --kv-cache-gb 1e9 --model tiny", "out of memory for a cache"),
         ("--device tpu", "--device must be"),
         ("--config nowhere.yaml", "cannot read nowhere.yaml"),
         ("smol-khun", "did you mean smol-kuhn?"),
@@ -289,9 +308,16 @@ def test_a_model_that_is_not_there_gets_no_traceback(command):
     assert line.startswith("error: cannot load model nobody/nothing")
 
 
-def test_the_default_run_learns_to_exploit_its_opponents():
-    environment = os.environ | {"HF_HUB_OFFLINE": "1"}
-    subprocess.run([sys.executable, "-m", "mage_fast.train"], env=environment, check=True)
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_default_run_learns_to_exploit_its_opponents(device):
+    environment = (
+        os.environ | {"HF_HUB_OFFLINE": "1"} | ({"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {})
+    )
+    command = [sys.executable, "-m", "mage_fast.train"]
+    assert (
+        "warning"
+        not in subprocess.run(command, env=environment, check=True, capture_output=True, text=True).stderr
+    )
     (out,) = os.listdir("runs")
     results = read(f"runs/{out}/eval.json")
     assert results["trials"] >= 2000

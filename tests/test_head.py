@@ -57,7 +57,7 @@ def test_loss_and_gradients_match_fp64(seed, rows, columns, transform, masked, c
 
     outcomes = []
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(fused, "CHUNK_ROWS", 5)
+        patch.setitem(fused.CHUNK_ROWS, "cpu", 5)
         for backend, dtype in (("native", torch.float32), ("reference", torch.float64)):
             hidden, weight, bias = leaves(inputs, dtype)
             result = head_loss(hidden, Head(weight, bias, transform), targets, objective, backend)

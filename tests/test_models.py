@@ -11,7 +11,7 @@ from small_models import VOCABULARY, small_model
 
 
 def check(model, max_context=256):
-    return checked_policy(model, VOCABULARY, "native", max_context)
+    return checked_policy(model, VOCABULARY, max_context)
 
 
 @pytest.mark.parametrize(
@@ -94,7 +94,7 @@ def saved(model, folder):
 
 
 def load(folder):
-    return load_model(find_model(folder, []), 0, 256, torch.device("cpu"), "native")
+    return load_model(find_model(folder, []), 0, 256, torch.device("cpu"))
 
 
 def test_a_bf16_checkpoint_is_trained_in_fp32(tmp_path):

@@ -10,9 +10,12 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 TRAIN = """
-import runpy, sys, mage_fast, mage_kernels
+import runpy, sys
+# An editable install would supply any module that this one lacks.
+sys.meta_path[:] = [finder for finder in sys.meta_path if "editable" not in repr(finder)]
+import mage_fast, mage_kernels
 assert all(module.__file__.startswith(sys.path[1]) for module in (mage_fast, mage_kernels))
-sys.argv[1:] = "--iterations 2 --groups 2 --eval-trials 8 --env tictactoe".split()
+sys.argv[1:] = "--iterations 2 --groups 2 --eval-trials 8 --env tictactoe --device cpu".split()
 runpy.run_module("mage_fast.train", run_name="__main__")
 """
 
@@ -71,6 +74,13 @@ def test_without_a_compiler_the_install_warns_and_the_reference_runs(checkout, t
     log, output = install_and_train(f"git+{checkout.as_uri()}", tmp_path, CXX="/no/such/compiler")
     assert "No usable C++ toolchain" in log
     assert "warning: running on the slower reference kernels" in output
+
+
+@pytest.mark.packaging
+def test_an_nvcc_that_fails_costs_only_the_cuda_kernels(checkout, tmp_path):
+    log, output = install_and_train(f"git+{checkout.as_uri()}", tmp_path, CUDACXX=shutil.which("false"))
+    assert "did not build the CUDA kernels" in log
+    assert "Kernels  native" in output
 
 
 def test_the_kernels_folder_does_not_hide_the_package_that_transformers_imports():

@@ -1,4 +1,3 @@
-import random
 from dataclasses import replace
 
 import pytest
@@ -6,54 +5,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from conversations import CONTEXT, STOPS, assert_matches_flat, assert_same, new_sampler, play
 from mage_fast.errors import UsageError
 from mage_fast.sampler import engine
 from mage_fast.sampler.engine import Sampler
-from mage_fast.sampler.pages import PageTree
 from mage_fast.sampler.requests import Choices, Request, Sampling
-from small_models import FEATURES, VOCABULARY, flat_logprobs, of_tokens, policy_and_original
-
-STOPS = frozenset({2, 5, 9})
-CHOICES = Choices([(10, 11, 12), (10, 13, 14, 15), (10, 13, 16), (20,)])
-CONTEXT = 120
-
-
-def conversation(seed, turns=3):
-    """A trial that goes on from its replies, drops them, or goes back to its start."""
-    rng, exchanges = random.Random(seed), []
-    context = start = (*range(20, 34), rng.randrange(3))
-    for row in range(turns):
-        prompt = (*context, *[rng.randrange(2)] * rng.choice([1, 1, 9]))
-        request = Request(prompt, seed, row, 12, rng.choice([None, CHOICES]))
-        reply = yield request
-        exchanges.append((request, reply))
-        context = rng.choice([prompt + reply.ids, prompt + reply.ids, prompt[:-1], start])
-    return exchanges
-
-
-def play(sampler, seeds, sampling=None):
-    trials = sampler.run(map(conversation, seeds), sampling or Sampling())
-    return [exchange for trial in trials for exchange in trial]
-
-
-def new_sampler(policy, pages=None):
-    sampler = Sampler(policy, STOPS, 0.01, CONTEXT)
-    if pages is not None:
-        sampler._pages = PageTree(pages)
-    return sampler
-
-
-def assert_same(first, second):
-    assert [reply.ids for _, reply in first] == [reply.ids for _, reply in second]
-    for (_, a), (_, b) in zip(first, second, strict=True):
-        assert a.logprobs == pytest.approx(b.logprobs, abs=1e-4)
-
-
-@torch.no_grad()
-def assert_matches_flat(exchanges, model, temperature=1.0, vocabulary=None):
-    for request, reply in exchanges:
-        flat = flat_logprobs(model, request.prompt, reply.ids, reply.allowed, temperature, vocabulary)
-        assert reply.logprobs == pytest.approx(of_tokens(flat, reply.ids).tolist(), abs=1e-4)
+from small_models import FEATURES, VOCABULARY, flat_logprobs, policy_and_original
 
 
 @pytest.mark.parametrize("family", FEATURES)
@@ -95,16 +52,16 @@ def test_a_tiny_cache_and_small_batches_change_nothing(llama, seed, pages, step_
 
 def test_a_tiny_cache_pauses_replies_and_stays_within_its_pages(llama):
     ample, tiny = new_sampler(llama[0]), new_sampler(llama[0], pages=78)
-    for key_pages, _ in tiny._model._layers:
+    for key_pages, _ in tiny._model.cache.layers:
         key_pages[78:] = torch.nan
     assert_same(play(tiny, range(30)), play(ample, range(30)))
     assert tiny.computed_tokens > ample.computed_tokens
-    assert all(key_pages[78:].isnan().all() for key_pages, _ in tiny._model._layers)
+    assert all(key_pages[78:].isnan().all() for key_pages, _ in tiny._model.cache.layers)
 
 
 def test_the_cache_keeps_to_its_budget(llama):
-    model = Sampler(llama[0], STOPS, 0.001, CONTEXT)._model
-    size = sum(pool.nbytes for layer in model._layers for pool in layer) + model._hidden.nbytes
+    cache = Sampler(llama[0], STOPS, 0.001, CONTEXT)._model.cache
+    size = sum(pool.nbytes for layer in cache.layers for pool in layer) + cache.hidden.nbytes
     assert 0.99 * 0.001 * 2**30 < size <= 0.001 * 2**30
     with pytest.raises(UsageError, match="less than one context of 120"):
         Sampler(llama[0], STOPS, 1e-5, CONTEXT)

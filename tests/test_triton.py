@@ -8,6 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kernel_inputs import (
+    DEVICE,
+    ON_GPU_IF_ANY,
     output_and_gradients,
     random_depths,
     random_heads,
@@ -19,15 +21,15 @@ from mage_kernels.attention import Scoring
 from mage_kernels.head import Head, Objective, Targets, fused, head_loss, token_logprobs
 from mage_kernels.logits import LogitTransform
 from mage_kernels.paged_attention import PageTables, paged_attention
-from mage_kernels.tree_attention import TreeLayout
+from mage_kernels.tree_layout import TreeLayout
 
 gpu_head = pytest.importorskip("mage_kernels.gpu.head")
 gpu_tree = pytest.importorskip("mage_kernels.gpu.tree_attention")
 
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+pytestmark = ON_GPU_IF_ANY
 # Of the largest element. The 16-bit ones are four roundings; the interpreter's bf16 product is broken.
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 2e-3} | (
-    {torch.bfloat16: 1.6e-2} if DEVICE == "cuda" else {}
+    {torch.bfloat16: 1.6e-2} if DEVICE.type == "cuda" else {}
 )
 dtypes = pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
 head_shapes = st.sampled_from([(1, 1, 8, 8), (3, 1, 128, 128), (4, 2, 20, 12), (2, 2, 32, 160)])
@@ -95,7 +97,9 @@ def test_paged_attention(dtype, seed, sequences, shape, scoring):
 def test_pages_beyond_two_to_the_31():
     query, key, _ = (tensor.to(DEVICE) for tensor in random_heads(1, 3, (2, 1, 64, 64)))
     far, size = [0, 2**25, 2**25 + 1], (2**25 + 2) * 64
-    pool = (torch.empty(size, device=DEVICE) if DEVICE == "cuda" else untouched_floats(size)).view(-1, 1, 64)
+    pool = (torch.empty(size, device=DEVICE) if DEVICE.type == "cuda" else untouched_floats(size)).view(
+        -1, 1, 64
+    )
     pool[far] = key
     actual = paged_attention(query, pool, pool, PageTables.build([far], [1], DEVICE), Scoring(0.1), "triton")
     near = PageTables.build([[0, 1, 2]], [1], DEVICE)
@@ -181,7 +185,7 @@ def test_a_nan_input_reaches_the_gradient(name):
 
 
 def test_logprobs_carry_any_upstream_gradient_across_chunks(monkeypatch):
-    monkeypatch.setattr(fused, "CHUNK_ROWS", 3)
+    monkeypatch.setitem(fused.CHUNK_ROWS, DEVICE.type, 3)
     stored = torch.randn(8, 4), torch.randn(1031, 8), torch.randn(1031)
     targets = Targets(torch.arange(4, device=DEVICE), torch.tensor([3, 1030, 0, 517], device=DEVICE))
     gradients = []
@@ -193,3 +197,48 @@ def test_logprobs_carry_any_upstream_gradient_across_chunks(monkeypatch):
         gradients.append(torch.autograd.grad(logp, inputs, logp.new_tensor([0, 2, -1, 0.5])))
     for actual, expected in zip(*gradients, strict=True):
         assert relative_error(actual, expected) < 1e-5
+
+
+def test_a_small_kl_is_not_lost_in_rounding():
+    _, _, kl, *_ = one_entry(torch.zeros(2), ref_logp=math.log(0.5) + 1e-3)
+    assert kl.item() == pytest.approx(math.expm1(1e-3) - 1e-3, rel=1e-3)
+
+
+@dtypes
+def test_the_weights_gradient_is_summed_in_fp32(monkeypatch, dtype):
+    """One row outweighs the others by more than 16 bits can hold, and the last row takes it back."""
+    monkeypatch.setitem(fused.CHUNK_ROWS, DEVICE.type, 2)
+    advantage = torch.tensor([8192.0, *[1.0] * 5, -8192.0], device=DEVICE)
+    weight = torch.zeros(2, 16, device=DEVICE, requires_grad=True)
+    targets = Targets(torch.arange(7, device=DEVICE), torch.zeros(7, dtype=torch.int64, device=DEVICE))
+    hidden, head = torch.ones(7, 16, dtype=dtype, device=DEVICE), Head(weight, None, LogitTransform())
+    head_loss(hidden, head, targets, Objective(advantage, 0 * advantage), "triton").loss.backward()
+    assert weight.grad.tolist() == [[-2.5] * 16, [2.5] * 16]
+
+
+@pytest.mark.gpu
+def test_logits_beyond_two_to_the_31():
+    rows, columns = 2**31 // 131_072 + 2, 131_072
+    logits = torch.zeros(rows, columns, dtype=torch.bfloat16, device=DEVICE)
+    logits[-1].normal_()
+    last, ones = logits[-1].double(), torch.ones(rows, device=DEVICE)
+    results, starts = torch.zeros(4, rows, device=DEVICE), torch.arange(rows + 1, device=DEVICE)
+    gpu_head.head_rows(logits, LogitTransform(), starts, ones.long(), Objective(ones, 0 * ones), results)
+    assert results[0, -1].item() == pytest.approx(last.log_softmax(0)[1].item(), abs=1e-4)
+    torch.testing.assert_close(logits[-1, 2:].double(), last.softmax(0)[2:], rtol=1e-2, atol=0)
+
+
+@pytest.mark.gpu
+def test_tree_tokens_beyond_two_to_the_31():
+    """Many short trees with many heads: the queries take 4 GiB, and their gradient too."""
+    if torch.cuda.mem_get_info()[0] < 24 * 2**30:
+        pytest.skip("needs 24 GiB of free GPU memory")
+    trees, length, scoring = 2**31 // (64 * 256 * 128) + 1, 64, Scoring(0.1)
+    inputs = [
+        torch.randn(trees * length, heads, 128, device=DEVICE, dtype=torch.bfloat16) for heads in (256, 8, 8)
+    ]
+    forest, one = (TreeLayout.from_depths([*range(length)] * count, DEVICE) for count in (trees, 1))
+    actual = output_and_gradients(inputs, forest, scoring, "triton", inputs[0])
+    last = [tensor[-length:].double() for tensor in inputs]
+    expected = output_and_gradients(last, one, scoring, "reference", last[0])
+    assert_close([tensor[-length:] for tensor in actual], expected, torch.bfloat16)

@@ -5,13 +5,21 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from mage_kernels.logits import soft_cap
+from mage_kernels.logits import soft_cap, widened
 
 
 class Scoring(NamedTuple):
     scale: float
     softcap: float = 0.0  # 0: none
     window: int = 0  # a query sees itself and window - 1 ancestors; 0: all
+
+
+class AttentionShape(NamedTuple):
+    heads: int
+    key_heads: int
+    key_dim: int
+    value_dim: int
+    scoring: Scoring
 
 
 def check_heads(query: Tensor, key: Tensor, value: Tensor) -> None:
@@ -34,9 +42,15 @@ def masked_attention(
     distance: Tensor,  # [queries, keys]: the query's position minus the key's
     scoring: Scoring,
 ) -> Tensor:
-    group = query.shape[1] // key.shape[1]
-    key, value = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)
+    key, value = (for_each_head(widened(tensor), query) for tensor in (key, value))
     if scoring.window:
         visible = visible & (distance < scoring.window)
-    scores = soft_cap(torch.einsum("qhd,khd->hqk", query, key) * scoring.scale, scoring.softcap)
-    return torch.einsum("hqk,khd->qhd", scores.masked_fill(~visible, -torch.inf).softmax(-1), value)
+    with torch.autocast(query.device.type, enabled=False):
+        scores = soft_cap(torch.einsum("qhd,khd->hqk", widened(query), key) * scoring.scale, scoring.softcap)
+        weights = scores.masked_fill(~visible, -torch.inf).softmax(-1)
+        return torch.einsum("hqk,khd->qhd", weights, value).to(query.dtype)
+
+
+def for_each_head(shared: Tensor, query: Tensor) -> Tensor:
+    """Repeats each head of the keys or values for the query heads that share it."""
+    return shared.repeat_interleave(query.shape[1] // shared.shape[1], 1)

@@ -1,5 +1,25 @@
-"""Which implementation of the kernels runs. selection.py chooses one."""
+"""Which implementation of each operation runs. selection.py chooses them."""
 
-from typing import Literal
+from typing import Literal, NamedTuple
 
-Backend = Literal["native", "triton", "reference"]
+import torch
+
+Library = Literal["varlen", "flash-attn", "xformers"]  # others' attention, which can run a tree
+Backend = Literal["native", "triton", "cuda", "reference"] | Library
+
+
+class Kernels(NamedTuple):
+    head: Backend = "reference"
+    tree_attention: Backend = "reference"
+    paged_attention: Backend = "reference"
+    sampling: Backend = "reference"
+    group_normalise: Backend = "reference"
+    packed_linear: Backend = "reference"
+    dtype: torch.dtype = torch.float32  # of the matrix products' inputs; sums are fp32
+
+
+BY_BACKEND = {
+    "reference": Kernels(),
+    "native": Kernels("native", "native", "native", "native", "native", "native"),
+    "triton": Kernels("triton", "triton", "triton", "cuda", "cuda"),
+}

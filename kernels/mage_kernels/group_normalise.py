@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from mage_kernels import native
+from mage_kernels import cuda, native
 from mage_kernels.backend import Backend
 
 EPSILON = 1e-6
@@ -25,10 +25,18 @@ def group_normalise(
     lowest, highest = (int(bound) for bound in group.aminmax())
     if lowest < 0:
         raise ValueError(f"groups are numbered from 0, got {lowest}")
-    if backend != "native":
+    if backend == "reference":
         return reference_group_normalise(values, group, divide_by_std)
     values, group = values.contiguous(), group.contiguous()
     out = torch.empty_like(values)
+    if backend == "cuda":
+        native.check_vector(values, torch.float64, count)
+        native.check_vector(group, torch.int64, count)
+        # Sorted, a group's rows are summed by one block in a fixed order. Atomics would not repeat.
+        sorted_group, order = group.sort(stable=True)
+        group_start = torch.searchsorted(sorted_group, torch.arange(highest + 2, device=group.device))
+        cuda.launch("group_normalise", values, order, group_start, highest + 1, divide_by_std, EPSILON, out)
+        return out
     native.module().group_normalise(
         native.vector(values, torch.float64, count),
         native.vector(group, torch.int64, count),

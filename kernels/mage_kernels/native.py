@@ -25,9 +25,14 @@ def vector(tensor: Tensor | None, dtype: torch.dtype, length: int) -> int:
     if tensor is None:
         return 0
     _check(tensor, dtype)
-    if tensor.numel() != length or not tensor.is_contiguous():
-        raise ValueError(f"expected {length} contiguous elements, got shape {tuple(tensor.shape)}")
+    check_vector(tensor, dtype, length)
     return tensor.data_ptr()
+
+
+def check_vector(tensor: Tensor | None, dtype: torch.dtype, length: int) -> None:
+    if tensor is not None and (tensor.dtype, tensor.numel(), tensor.is_contiguous()) != (dtype, length, True):
+        given = f"{tensor.dtype} of shape {tuple(tensor.shape)}"
+        raise ValueError(f"expected {length} contiguous elements of {dtype}, got {given}")
 
 
 def rows(tensor: Tensor) -> tuple[int, ...]:

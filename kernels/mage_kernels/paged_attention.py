@@ -13,6 +13,7 @@ from torch import Tensor
 from mage_kernels import native
 from mage_kernels.attention import Scoring, check_heads, masked_attention
 from mage_kernels.backend import Backend
+from mage_kernels.transfer import CPU, upload
 
 
 @dataclass(frozen=True)
@@ -24,13 +25,11 @@ class PageTables:
     pages: Tensor  # int32
     query_counts: Sequence[int]
     highest_page: int
-    plans: dict[Any, Any] = field(
-        default_factory=dict
-    )  # what kernels derive from it, for all layers to share
+    plans: dict[Any, Any] = field(default_factory=dict)  # what kernels derive from it, for all layers
 
     @classmethod
     def build(
-        cls, tables: Sequence[ArrayLike], query_counts: Sequence[int], device: torch.device | str = "cpu"
+        cls, tables: Sequence[ArrayLike], query_counts: Sequence[int], device: torch.device = CPU
     ) -> "PageTables":
         arrays = [np.asarray(table, dtype=np.int32) for table in tables]
         lengths = [len(table) for table in arrays]
@@ -40,9 +39,9 @@ class PageTables:
         if pages.min() < 0:
             raise ValueError(f"pages are numbered from 0, got {pages.min()}")
         return cls(
-            torch.as_tensor(np.cumsum([0, *query_counts]), dtype=torch.int32, device=device),
-            torch.as_tensor(np.cumsum([0, *lengths]), dtype=torch.int64, device=device),
-            torch.as_tensor(pages, device=device),
+            upload(np.cumsum([0, *query_counts], dtype=np.int32), device),
+            upload(np.cumsum([0, *lengths], dtype=np.int64), device),
+            upload(pages, device),
             tuple(query_counts),
             int(pages.max()),
         )

@@ -8,7 +8,7 @@ the cumulative distribution would move every boundary in the tail.
 import torch
 from torch import Tensor
 
-from mage_kernels import native
+from mage_kernels import cuda, native
 from mage_kernels.backend import Backend
 from mage_kernels.logits import LogitTransform, log_softmax
 
@@ -21,15 +21,25 @@ def sample(
     transform: LogitTransform,
     backend: Backend,
     column_ids: Tensor | None = None,  # [columns]: each column's token, if not its index
+    allowed: Tensor | None = None,  # [rows, columns] bool
 ) -> tuple[Tensor, Tensor]:
-    """Returns each row's token and its log-prob."""
-    if backend != "native":
-        return reference_sample(logits, keys, transform, column_ids)
+    """Returns each row's token and its log-prob, which is NaN if the allowed logits hold a NaN."""
     count, columns = logits.shape
     if columns == 0:
         raise ValueError("there is no token to sample from")
+    if allowed is not None and backend != "cuda":
+        logits.masked_fill_(~allowed, -torch.inf)
+    if backend == "reference":
+        return reference_sample(logits, keys, transform, column_ids)
     logits = native.with_contiguous_rows(logits)
-    tokens, logp = torch.empty(count, dtype=torch.int64), torch.empty(count, dtype=torch.float32)
+    tokens, logp = logits.new_empty(count, dtype=torch.int64), logits.new_empty(count, dtype=torch.float32)
+    if backend == "cuda":
+        native.check_vector(keys, torch.int64, count)
+        native.check_vector(column_ids, torch.int64, columns)
+        native.check_vector(allowed, torch.bool, count * columns)
+        layout = cuda.FLOAT_CODES[logits.dtype], logits.stride(0), count, columns
+        cuda.launch("sample_rows", logits, *layout, *transform, keys, column_ids, allowed, tokens, logp)
+        return tokens, logp
     native.module().sample_rows(
         native.rows(logits),
         transform,

@@ -1,72 +1,132 @@
-"""Chooses a back end: the fastest one that is present and agrees with the reference on this machine."""
+"""Chooses each operation's kernel: the fastest that is present and agrees with the reference here."""
 
 import functools
-from typing import NamedTuple
+import importlib
+from typing import Any, NamedTuple, cast, get_args
 
 import torch
 
-from mage_kernels import native
-from mage_kernels.backend import Backend
-from mage_kernels.self_check import check_kernels
+from mage_kernels import cuda, native
+from mage_kernels.backend import BY_BACKEND, Backend, Kernels, Library
+from mage_kernels.self_check import CHECKS, CheckResult, Workload, check_kernel
+
+_EXTRA_MODULES = {"flash-attn": "flash_attn", "xformers": "xformers.ops.fmha"}
 
 
 class BackendUnavailableError(RuntimeError):
-    """A back end that was asked for by name cannot run."""
+    """What was asked for by name cannot run."""
 
 
-class BackendChoice(NamedTuple):
-    backend: Backend
-    description: str
-    fallback_reason: str | None = None  # why `auto` had to settle for the reference
+class KernelChoice(NamedTuple):
+    kernels: Kernels
+    warnings: list[str]  # each time that `auto` had to settle for less, and why
 
 
-def choose_backend(requested: str, device: torch.device) -> BackendChoice:
-    if requested == "reference":
-        return BackendChoice("reference", describe("reference", device))
-    wants_native = requested == "native" or (requested == "auto" and device.type == "cpu")
-    backend: Backend = "native" if wants_native else "triton"
-    obstacle = why_absent(backend, device) or _why_wrong(backend, device)
-    if obstacle is None:
-        return BackendChoice(backend, describe(backend, device))
-    if requested != "auto":
-        raise BackendUnavailableError(obstacle)
-    return BackendChoice("reference", describe("reference", device), obstacle)
+def require_present(backend: str, attention: str, workload: Workload) -> None:
+    """What can be refused before a model is loaded."""
+    for flag, name in (("--backend", backend), ("--attention", attention)):
+        if name != "auto" and (obstacle := why_absent(name, workload)):
+            raise BackendUnavailableError(f"{flag} {name} cannot run: {obstacle}")
 
 
-def describe(backend: Backend, device: torch.device) -> str:
-    if backend == "native":
+def choose_kernels(backend: str, attention: str, workload: Workload) -> KernelChoice:
+    require_present(backend, attention, workload)
+    family = backend if backend != "auto" else "native" if workload.device.type == "cpu" else "triton"
+    warnings = []
+    if obstacle := why_absent(family, workload):
+        warnings.append(f"running on the slower reference kernels: {obstacle}")
+    chosen: dict[str, Any] = {}
+    for operation in CHECKS:
+        best = getattr(BY_BACKEND[family], operation)
+        candidates, named = [best], None if backend == "auto" else f"--backend {backend}"
+        if operation == "tree_attention" and attention != "auto":
+            candidates, named = [attention], f"--attention {attention}"
+        elif operation == "tree_attention" and not named:
+            candidates.append("varlen")
+        chosen[operation], failures = _first_sound(operation, candidates, workload)
+        if failures and named:
+            raise BackendUnavailableError(f"{named} cannot run: {failures[0]}")
+        warnings += [f"{failure}, so the slower {chosen[operation]} one runs" for failure in failures]
+    return KernelChoice(Kernels(**chosen, dtype=workload.dtype), warnings)
+
+
+def describe(kernels: Kernels, device: torch.device) -> str:
+    """Such as `triton (NVIDIA H100, bfloat16), with cuda sampling and group normalise`."""
+    details = [str(kernels.dtype).removeprefix("torch.")]
+    if kernels.head == "native":
         threads = torch.get_num_threads() if native.module().THREADED else 1
-        return f"native (C++, {native.instruction_set()}, threads: {threads})"
-    if backend == "triton":
-        place = torch.cuda.get_device_name(device) if device.type == "cuda" else "interpreted"
-        return f"triton ({place}; sampling and advantages in plain torch)"
-    return "reference (plain torch)"
+        details += [f"C++ for {native.instruction_set()}", f"threads: {threads}"]
+    elif "triton" in kernels and triton_interprets():
+        details.append("interpreted")
+    elif device.type == "cuda":
+        details.append(torch.cuda.get_device_name(device))
+    others: dict[str, list[str]] = {}
+    for operation in CHECKS:
+        backend = getattr(kernels, operation)
+        if backend != kernels.head and (operation != "packed_linear" or "native" in kernels):
+            others.setdefault(backend, []).append(operation.replace("_", " "))
+    exceptions = "".join(f"; {backend} for {', '.join(names)}" for backend, names in others.items())
+    return f"{kernels.head} ({', '.join(details)}){exceptions}"
 
 
-def why_absent(backend: Backend, device: torch.device) -> str | None:
-    if backend == "native":
-        if device.type != "cpu":
-            return f"the native kernels run on the CPU, not on {device}"
-        try:
+def why_absent(backend: str, workload: Workload) -> str | None:
+    on_gpu = workload.device.type == "cuda"
+    try:
+        if backend == "native":
+            if on_gpu or workload.dtype != torch.float32:
+                return "the native kernels run on the CPU, in fp32"
             native.module()
-        except ImportError as error:
-            return f"the C++ kernels did not load ({error}); install GCC or Clang and reinstall mage_fast"
-    if backend == "triton":
-        try:
-            import triton
-        except ImportError as error:
-            return f"Triton did not load ({error}); it is available on Linux"
-        if device.type != "cuda" and not triton.knobs.runtime.interpret:
-            return "Triton needs a CUDA device, or TRITON_INTERPRET=1 for its slow interpreter"
+        elif backend == "triton":
+            if not triton_interprets() and not on_gpu:
+                return "Triton needs a CUDA device, or TRITON_INTERPRET=1 for its slow interpreter"
+        elif backend != "reference" and not on_gpu:
+            return "it needs a CUDA device"
+        elif backend == "cuda":
+            cuda.module()
+        elif backend in get_args(Library):
+            if workload.dtype == torch.float32 and backend != "xformers":
+                return "it needs --precision bf16"
+            importlib.import_module(_EXTRA_MODULES.get(backend, "torch.nn.attention.varlen"))
+    except ImportError as error:
+        remedy = {
+            "native": "install GCC or Clang and reinstall mage_fast",
+            "triton": "it is available on Linux",
+            "cuda": "put nvcc on the PATH and reinstall mage_fast",
+        }.get(backend, f'run pip install --no-build-isolation -e ".[{backend}]" in the clone')
+        return f"the {backend} kernels did not load ({error}); {remedy}"
     return None
 
 
+def triton_interprets() -> bool:
+    import triton
+
+    return triton.knobs.runtime.interpret
+
+
 @functools.cache
-def _why_wrong(backend: Backend, device: torch.device) -> str | None:
-    with torch.enable_grad():
-        failure = next((result for result in check_kernels(backend, device) if not result.passed), None)
-    return (
-        None
-        if failure is None
-        else f"the {backend} {failure.kernel} kernel failed its check ({failure.detail})"
-    )
+def checked(operation: str, backend: Backend, workload: Workload) -> CheckResult:
+    result = check_kernel(operation, backend, workload)
+    if not result.passed and workload.device.type == "cuda":
+        try:
+            torch.ones(1, device=workload.device).item()
+        except RuntimeError as error:  # after a bad address, every later call on the GPU fails too
+            raise BackendUnavailableError(
+                f"{_failure(operation, backend, result)} and left the GPU unusable: try --backend reference"
+            ) from error
+    return result
+
+
+def _first_sound(operation: str, candidates: list[str], workload: Workload) -> tuple[Backend, list[str]]:
+    """The kernel to use, and why each better one that is present cannot be."""
+    failures: list[str] = []
+    for backend in cast(list[Backend], candidates):
+        if backend != "reference" and not why_absent(backend, workload):
+            result = checked(operation, backend, workload)
+            if result.passed:
+                return backend, failures
+            failures.append(_failure(operation, backend, result))
+    return "reference", failures
+
+
+def _failure(operation: str, backend: Backend, result: CheckResult) -> str:
+    return f"the {backend} {operation.replace('_', ' ')} kernel failed its check ({result.detail})"

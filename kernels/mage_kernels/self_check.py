@@ -1,94 +1,155 @@
-"""Runs a back end's kernels on small inputs beside the fp64 reference, on the user's own hardware."""
+"""Runs a kernel on small inputs beside the fp64 reference, on the user's own hardware.
 
-from collections.abc import Callable, Iterator, Sequence
+A GPU kernel is compiled for its shapes and switches, so each check covers the variants that a run will use.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import product
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from mage_kernels.attention import Scoring
+from mage_kernels.attention import AttentionShape, Scoring
 from mage_kernels.backend import Backend
 from mage_kernels.group_normalise import group_normalise
-from mage_kernels.head import Head, Objective, Targets, head_loss
+from mage_kernels.head import Head, Objective, Targets, head_loss, token_logprobs
 from mage_kernels.logits import LogitTransform
 from mage_kernels.packed_linear import PackedWeight
 from mage_kernels.paged_attention import PageTables, paged_attention
 from mage_kernels.sampling import sample
-from mage_kernels.tree_attention import TreeLayout, tree_attention
+from mage_kernels.transfer import CPU
+from mage_kernels.tree_attention import tree_attention
+from mage_kernels.tree_layout import TreeLayout
 
-TOLERANCE = 1e-4  # of a result's largest element, in fp32
-_SCORING = Scoring(scale=0.25, softcap=3.0, window=60)
-_TRANSFORM = LogitTransform(scale=0.5, softcap=4.0, temperature=0.7)
+# Of a result's largest element. In 16 bits that is about five roundings.
+TOLERANCES = {torch.float32: 1e-4, torch.float16: 2.5e-3, torch.bfloat16: 2e-2}
 
-Random = Callable[..., Tensor]  # shape -> the same numbers for the kernel and for the reference
+
+@dataclass(frozen=True)
+class Workload:
+    """What a model asks of the kernels."""
+
+    device: torch.device
+    dtype: torch.dtype = torch.float32
+    attention: frozenset[AttentionShape] = frozenset({AttentionShape(2, 1, 64, 64, Scoring(0.125, 0.0, 60))})
+    caps_logits: bool = False
 
 
 class CheckResult(NamedTuple):
-    kernel: str
     passed: bool
     detail: str
 
 
-def check_kernels(backend: Backend, device: torch.device) -> Iterator[CheckResult]:
-    for name, run in (_CHECKS | _NATIVE_CHECKS if backend == "native" else _CHECKS).items():
-        expected = run(_random(torch.device("cpu"), torch.float64), "reference")
+def check_kernel(operation: str, backend: Backend, workload: Workload) -> CheckResult:
+    run = CHECKS[operation]
+    with torch.enable_grad():
+        expected = list(run(_Inputs(workload, CPU, torch.float64), "reference"))
         try:
-            actual = [result.cpu() for result in run(_random(device, torch.float32), backend)]
+            actual = [out.cpu() for out in run(_Inputs(workload, workload.device, workload.dtype), backend)]
         except Exception as error:  # the compiler, the driver and torch each have their own
-            yield CheckResult(name, False, f"{type(error).__name__}: {' '.join(str(error).split())[-200:]}")
-            continue
-        errors = [(a - e).abs().max() / e.abs().max() for a, e in zip(actual, expected, strict=True)]
-        worst = torch.tensor([error.item() for error in errors]).max().item()  # torch's max keeps a NaN
-        yield CheckResult(name, worst <= TOLERANCE, f"relative error {worst:.1e}")
+            return CheckResult(False, f"{type(error).__name__}: {' '.join(str(error).split())[:300]}")
+    errors = [_relative_error(ours, exact) for ours, exact in zip(actual, expected, strict=True)]
+    worst = torch.tensor(errors).max().item()  # torch's max keeps a NaN
+    return CheckResult(worst <= TOLERANCES[workload.dtype], f"relative error {worst:.1e}")
 
 
-def _random(device: torch.device, dtype: torch.dtype) -> Random:
-    generator = torch.Generator().manual_seed(0)
-    return lambda *shape: torch.randn(shape, generator=generator).to(device, dtype)
+def _relative_error(actual: Tensor, expected: Tensor) -> float:
+    if not expected.is_floating_point():
+        return float(not torch.equal(actual, expected))
+    return ((actual - expected).abs().max() / expected.abs().max().clamp(min=1e-9)).item()
 
 
-def _head(random: Random, backend: Backend) -> Sequence[Tensor]:
-    hidden, weight, bias = inputs = [
-        random(*shape).requires_grad_() for shape in ((5, 8), (5003, 8), (5003,))
-    ]
-    entry = torch.arange(40, device=hidden.device)
-    objective = Objective(random(40), random(40).abs(), random(40) - 9, random(40) - 9, kl_coef=0.3)
-    result = head_loss(
-        hidden, Head(weight, bias, _TRANSFORM), Targets(entry // 9, entry * 127), objective, backend
-    )
-    return *result, *torch.autograd.grad(result.loss, inputs)
+class _Inputs:
+    """The same numbers for the kernel and for the reference."""
 
+    def __init__(self, workload: Workload, device: torch.device, dtype: torch.dtype) -> None:
+        self.workload, self.device, self.dtype = workload, device, dtype
+        self.transform = LogitTransform(0.5, 4.0 if workload.caps_logits else 0.0, 0.7)
+        self._generator = torch.Generator().manual_seed(0)
 
-def _tree_attention(random: Random, backend: Backend) -> Sequence[Tensor]:
-    query, key, value = inputs = [random(90, heads, 64).requires_grad_() for heads in (2, 1, 1)]
-    layout = TreeLayout.from_depths([*range(65), *range(20, 40), *range(5)], query.device)
-    out = tree_attention(query, key, value, layout, _SCORING, backend)
-    return out, *torch.autograd.grad(out, inputs, random(*out.shape))
-
-
-def _paged_attention(random: Random, backend: Backend) -> Sequence[Tensor]:
-    key_pages, value_pages, pages = random(130, 1, 64), random(130, 1, 64), [range(129, 0, -1), range(40)]
-    outs = []
-    for counts in ([1, 1], [1, 9]):  # decoding alone has a path of its own
-        tables = PageTables.build(pages, counts, key_pages.device)
-        outs.append(
-            paged_attention(random(sum(counts), 2, 64), key_pages, value_pages, tables, _SCORING, backend)
+    def normal(self, *shape: int) -> Tensor:
+        return (
+            torch.randn(shape, generator=self._generator).to(self.workload.dtype).to(self.device, self.dtype)
         )
-    return outs
+
+    def halves(self, *shape: int) -> Tensor:
+        """Short sums of their products are exact even in bf16, so rounding cannot cross a clipping bound."""
+        return (torch.randint(-2, 3, shape, generator=self._generator) / 2).to(self.device, self.dtype)
+
+    def attention(self) -> Iterator[AttentionShape]:
+        """The model's shapes, with a cap and a window low enough to matter on a short input."""
+        for shape in sorted(self.workload.attention):
+            cap, window = 3.0 * bool(shape.scoring.softcap), 60 * bool(shape.scoring.window)
+            yield shape._replace(scoring=Scoring(shape.key_dim**-0.5, cap, window))
+
+    def heads(self, queries: int, keys: int, shape: AttentionShape) -> list[Tensor]:
+        return [
+            self.normal(queries, shape.heads, shape.key_dim),
+            self.normal(keys, shape.key_heads, shape.key_dim),
+            self.normal(keys, shape.key_heads, shape.value_dim),
+        ]
 
 
-def _sampling(random: Random, backend: Backend) -> Sequence[Tensor]:
-    return sample(3 * random(8, 1031), torch.arange(8) * 0x0123456789ABCDEF, _TRANSFORM, backend)
+def _head(inputs: _Inputs, backend: Backend) -> Iterator[Tensor]:
+    entry = torch.arange(40, device=inputs.device)
+    for columns in (5003, 11):  # free text, and a choice
+        hidden, master = inputs.halves(5, 8), torch.promote_types(inputs.dtype, torch.float32)
+        weight, bias = inputs.halves(columns, 8).to(master), inputs.halves(columns).to(master)
+        leaves = [tensor.requires_grad_() for tensor in (hidden, weight, bias)]
+        allowed = (torch.arange(columns, device=inputs.device) != 1).repeat(5, 1) if columns < 100 else None
+        head = Head(weight, bias, inputs.transform)
+        targets = Targets(entry // 9, 2 + entry * 127 % (columns - 2), allowed)
+        yield token_logprobs(hidden, head, targets, backend)
+        advantage, bonus, old, ref = inputs.normal(4, 40).float()
+        typical = -torch.tensor(columns).log().item()
+        for old_logp, ref_logp in ((None, None), (old + typical, None), (old + typical, ref + typical)):
+            result = head_loss(
+                hidden, head, targets, Objective(advantage, bonus.abs(), old_logp, ref_logp, 0.3), backend
+            )
+            yield from (*result, *torch.autograd.grad(result.loss, leaves))
 
 
-def _group_normalise(random: Random, backend: Backend) -> Sequence[Tensor]:
-    return [group_normalise(random(100).double(), torch.arange(100) % 7, True, backend)]
+def _tree_attention(inputs: _Inputs, backend: Backend) -> Iterator[Tensor]:
+    trunk = 65 if inputs.workload.dtype == torch.float32 else 125  # beyond one block, in either tiling
+    layout = TreeLayout.from_depths([*range(trunk), *range(20, 40), *range(5)], inputs.device)
+    for shape in inputs.attention():
+        query, key, value = leaves = [t.requires_grad_() for t in inputs.heads(trunk + 25, trunk + 25, shape)]
+        out = tree_attention(query, key, value, layout, shape.scoring, backend)
+        yield from (out, *torch.autograd.grad(out, leaves, inputs.normal(*out.shape)))
 
 
-def _packed_linear(random: Random, backend: Backend) -> Sequence[Tensor]:
-    x, weight = random(11, 40), random(70, 40)
-    return [PackedWeight(weight).linear(x) if backend == "native" else x @ weight.T]
+def _paged_attention(inputs: _Inputs, backend: Backend) -> Iterator[Tensor]:
+    for shape, counts in product(inputs.attention(), ([1, 1], [1, 9])):  # decoding has a path of its own
+        tables = PageTables.build([range(129, 0, -1), range(40)], counts, inputs.device)
+        query, key_pages, value_pages = inputs.heads(sum(counts), 130, shape)
+        yield paged_attention(query, key_pages, value_pages, tables, shape.scoring, backend)
 
 
-_CHECKS = {"head": _head, "tree attention": _tree_attention, "paged attention": _paged_attention}
-_NATIVE_CHECKS = {"sampling": _sampling, "group normalise": _group_normalise, "packed linear": _packed_linear}
+def _sampling(inputs: _Inputs, backend: Backend) -> Iterator[Tensor]:
+    keys = (torch.arange(8) * 0x0123456789ABCDEF).to(inputs.device)
+    yield from sample(4 * inputs.normal(8, 5003), keys, inputs.transform, backend)
+    ids, allowed = 7 * torch.arange(30, device=inputs.device), inputs.normal(8, 30) > 0
+    yield from sample(inputs.normal(8, 30), keys, inputs.transform, backend, ids, allowed)
+
+
+def _group_normalise(inputs: _Inputs, backend: Backend) -> Iterator[Tensor]:
+    group = torch.arange(1000, device=inputs.device) % 7
+    for divide in (False, True):
+        yield group_normalise(inputs.normal(1000).double(), group, divide, backend)
+
+
+def _packed_linear(inputs: _Inputs, backend: Backend) -> Iterator[Tensor]:
+    x, weight = inputs.normal(11, 40), inputs.normal(70, 40)
+    yield PackedWeight(weight).linear(x) if backend == "native" else x @ weight.T
+
+
+CHECKS: dict[str, Callable[[_Inputs, Backend], Iterator[Tensor]]] = {
+    "head": _head,
+    "tree_attention": _tree_attention,
+    "paged_attention": _paged_attention,
+    "sampling": _sampling,
+    "group_normalise": _group_normalise,
+    "packed_linear": _packed_linear,
+}

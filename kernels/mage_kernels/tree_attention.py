@@ -1,8 +1,6 @@
 """Attention over a token tree, in which each token sees its ancestors and itself."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
 
@@ -14,35 +12,12 @@ from torch.utils.checkpoint import checkpoint
 from mage_kernels import native
 from mage_kernels.attention import Scoring, check_heads, masked_attention
 from mage_kernels.backend import Backend
+from mage_kernels.logits import widened
+from mage_kernels.tree_layout import TreeLayout
+from mage_kernels.varlen import varlen_attention
 
 _REFERENCE_BLOCK = 128
 _MAX_SPLITS = 8  # each split of the backward pass holds its own copy of the keys' gradients
-
-
-@dataclass(frozen=True)
-class TreeLayout:
-    """A forest in depth-first order: query q sees key k when k <= q < subtree_end[k]."""
-
-    depth: Tensor  # [tokens] int32: also the token's position
-    subtree_end: Tensor
-    parent: Tensor  # -1 for a root
-    plans: dict[Any, Any] = field(
-        default_factory=dict
-    )  # what kernels derive from it, for all layers to share
-
-    @classmethod
-    def from_depths(cls, depths: Sequence[int], device: torch.device | str = "cpu") -> "TreeLayout":
-        subtree_end, parent = [len(depths)] * len(depths), []
-        path: list[int] = []
-        for token, depth in enumerate(depths):
-            if not 0 <= depth <= len(path):
-                raise ValueError(f"token {token} has depth {depth}, which is not depth-first order")
-            while len(path) > depth:
-                subtree_end[path.pop()] = token
-            parent.append(path[-1] if path else -1)
-            path.append(token)
-        parts = torch.tensor([depths, subtree_end, parent], dtype=torch.int32, device=device)
-        return cls(parts[0], parts[1], parts[2])
 
 
 def tree_attention(
@@ -58,7 +33,9 @@ def tree_attention(
         from mage_kernels.gpu.tree_attention import TritonTreeAttention
 
         return TritonTreeAttention.apply(query, key, value, layout, scoring)
-    return _NativeTreeAttention.apply(query, key, value, layout, scoring)
+    if backend == "native":
+        return _NativeTreeAttention.apply(query, key, value, layout, scoring)
+    return varlen_attention(query, key, value, layout, scoring, backend)
 
 
 def reference_tree_attention(
@@ -73,9 +50,13 @@ def reference_tree_attention(
         visible = (index <= own) & (own < layout.subtree_end[: len(key)])
         return masked_attention(query, key, value, visible, depth[own] - depth, scoring)
 
+    key, value = widened(key), widened(value)  # so that the blocks' gradients add up in fp32
     blocks = pairwise([*range(0, len(query), _REFERENCE_BLOCK), len(query)])
     return torch.cat(
-        [checkpoint(attend, query[a:b], key[:b], value[:b], use_reentrant=False) for a, b in blocks]
+        [
+            checkpoint(attend, query[a:b], key[:b], value[:b], use_reentrant=False, preserve_rng_state=False)
+            for a, b in blocks
+        ]
     )
 
 

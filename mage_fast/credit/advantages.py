@@ -34,9 +34,13 @@ def assign_credit(trials: Sequence[Trial], config: Config, backend: Backend) -> 
 
     def centred(values: list[float], keys: Sequence[Hashable]) -> torch.Tensor:
         numbers: dict[Hashable, int] = {}
-        numbered = torch.tensor([numbers.setdefault(key, len(numbers)) for key in keys], dtype=torch.int64)
+        numbered = [numbers.setdefault(key, len(numbers)) for key in keys]
+        device = "cuda" if backend == "cuda" else "cpu"  # on a GPU, torch's own grouped sums do not repeat
         return group_normalise(
-            torch.tensor(values, dtype=torch.float64), numbered, config.divide_by_std, backend
+            torch.tensor(values, dtype=torch.float64, device=device),
+            torch.tensor(numbered, dtype=torch.int64, device=device),
+            config.divide_by_std,
+            backend,
         )
 
     # The kind is in the key so that no environment's anchor can collide with the reflections'.

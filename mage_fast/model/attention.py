@@ -1,8 +1,10 @@
 """Our attention, registered with transformers. Each forward pass brings the function that attends."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
@@ -20,9 +22,23 @@ class UnsupportedModelError(Exception):
     """The model does something that a token tree cannot reproduce."""
 
 
-def run_decoder(decoder: nn.Module, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-    """[tokens] -> [tokens, hidden]"""
-    output = decoder(input_ids=tokens[None], position_ids=positions[None], use_cache=False, attend=attend)
+def run_decoder(
+    decoder: nn.Module, tokens: Tensor, positions: Tensor, attend: Attend, dtype: torch.dtype = torch.float32
+) -> Tensor:
+    """[tokens] -> [tokens, hidden]. Products take `dtype`; norms, rope and the residual stream stay fp32."""
+
+    def attend_in_dtype(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        return attend(query.to(dtype), key.to(dtype), value.to(dtype), scoring)
+
+    narrow = dtype != torch.float32
+    # No cache of cast weights: each is used once in a pass, and a CUDA graph cannot hold one.
+    with torch.autocast(tokens.device.type, dtype, cache_enabled=False) if narrow else nullcontext():
+        output = decoder(
+            input_ids=tokens[None],
+            position_ids=positions[None],
+            use_cache=False,
+            attend=attend_in_dtype if narrow else attend,
+        )
     return output[0][0]
 
 

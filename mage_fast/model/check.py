@@ -7,10 +7,9 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from mage_fast.errors import first_line
 from mage_fast.model.attention import ATTENTION_NAME, UnsupportedModelError, run_decoder
 from mage_fast.model.policy import Policy, Predictions, TokenTree
-from mage_kernels.attention import Scoring
-from mage_kernels.backend import Backend
+from mage_kernels.attention import AttentionShape, Scoring
 from mage_kernels.head import Targets
-from mage_kernels.tree_attention import TreeLayout
+from mage_kernels.tree_layout import TreeLayout
 
 TOLERANCE = 1e-3  # in log-prob: rounding stays under 1e-4 in fp32, and a missed feature is far above
 
@@ -20,12 +19,12 @@ _PATHS = ([*range(12)], [*range(5), *range(12, 18)])
 _TARGETS_PER_NODE = 8
 
 
-def checked_policy(model: PreTrainedModel, vocabulary: int, backend: Backend, max_context: int) -> Policy:
+def checked_policy(model: PreTrainedModel, vocabulary: int, max_context: int) -> Policy:
     """`model` must come with eager attention: its own reference, and the only kind that applies soft caps."""
     config = model.config.get_text_config()
     if other := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
         raise UnsupportedModelError(f"it has {', '.join(sorted(other))} layers, which cannot run on a tree")
-    policy = Policy(model.eval(), vocabulary, backend)
+    policy = Policy(model.eval(), vocabulary)
     generator = torch.Generator().manual_seed(0)
     tokens = torch.randint(policy.vocabulary, (len(_DEPTHS),), generator=generator).to(policy.device)
     targets = torch.randint(policy.vocabulary, (len(_DEPTHS), _TARGETS_PER_NODE), generator=generator)
@@ -34,7 +33,7 @@ def checked_policy(model: PreTrainedModel, vocabulary: int, backend: Backend, ma
         with torch.no_grad():
             expected = _own_logprobs(model, tokens, policy.vocabulary).gather(1, targets)
             model.set_attn_implementation(ATTENTION_NAME)
-            _check_windows(config, [layer.window for *_, layer in probe_attention(policy)], max_context)
+            _check_windows(config, [call.scoring.window for call in probe_attention(policy)], max_context)
             gap = (_tree_logprobs(policy, tokens, targets) - expected).abs().max().item()
     except UnsupportedModelError:
         raise
@@ -49,12 +48,12 @@ def checked_policy(model: PreTrainedModel, vocabulary: int, backend: Backend, ma
 
 
 @torch.no_grad()
-def probe_attention(policy: Policy) -> list[tuple[torch.Size, torch.Size, Scoring]]:
-    """For each attention call of a forward pass: one token's key shape and value shape, and the scoring."""
+def probe_attention(policy: Policy) -> list[AttentionShape]:
+    """Each attention call of a forward pass."""
     calls = []
 
     def record(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
-        calls.append((key.shape[1:], value.shape[1:], scoring))
+        calls.append(AttentionShape(query.shape[1], key.shape[1], key.shape[2], value.shape[2], scoring))
         return query.new_zeros(*query.shape[:2], value.shape[2])
 
     zero = torch.zeros(1, dtype=torch.int64, device=policy.device)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from mage_fast.tokens import Tokens
+from mage_kernels.transfer import upload
 
 
 @dataclass(frozen=True)
@@ -23,4 +24,4 @@ class ChoiceColumns:
         masks = np.zeros((len(distinct), len(tokens)), dtype=bool)
         for mask, allowed in zip(masks, distinct, strict=True):
             mask[tokens.searchsorted(allowed)] = True
-        return cls(torch.as_tensor(tokens, device=device), torch.as_tensor(masks[which], device=device))
+        return cls(upload(tokens, device), upload(masks[which], device))

@@ -1,13 +1,17 @@
-"""From `--device` to a device that exists."""
+"""The device that a run uses, its precision, and what to say when it lacks memory or a kernel."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
-from mage_fast.errors import UsageError
+from mage_fast.errors import UsageError, first_line
+from mage_kernels.selection import BackendUnavailableError
 
 
-def choose_device(name: str) -> torch.device:
+def choose_device(name: str, backend: str = "auto") -> torch.device:
     if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
+        name = "cuda" if torch.cuda.is_available() and backend != "native" else "cpu"
     if name == "cpu":
         return torch.device(name)
     kind, _, index = name.partition(":")
@@ -15,5 +19,35 @@ def choose_device(name: str) -> torch.device:
         raise UsageError(f"--device must be auto, cpu, cuda or cuda:N, got {name!r}")
     if int(index or 0) >= torch.cuda.device_count():
         raise UsageError(f"--device {name} is not there: torch sees {torch.cuda.device_count()} CUDA devices")
-    torch.cuda.set_device(int(index or 0))  # Triton launches on the current device, wherever its tensors are
+    try:
+        torch.cuda.set_device(int(index or 0))  # Triton launches on the current device, not its tensors'
+    except RuntimeError as error:
+        raise UsageError(f"--device {name} does not start: {first_line(error)}") from error
     return torch.device(kind, int(index or 0))
+
+
+def choose_dtype(precision: str, device: torch.device) -> torch.dtype:
+    if precision == "auto":
+        has_bf16 = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+        precision = "bf16" if has_bf16 else "fp32"
+    return torch.bfloat16 if precision == "bf16" else torch.float32
+
+
+@contextmanager
+def unavailable_as_mistake() -> Iterator[None]:
+    try:
+        yield
+    except BackendUnavailableError as error:
+        raise UsageError(str(error)) from error
+
+
+@contextmanager
+def memory_for(purpose: str, remedy: str) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        # The CPU's allocator, cuBLAS and Triton report it as a plain RuntimeError.
+        signs = ("can't allocate memory", "out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
+        if not isinstance(error, torch.OutOfMemoryError) and not any(sign in str(error) for sign in signs):
+            raise
+        raise UsageError(f"out of memory for {purpose}: {remedy}") from error

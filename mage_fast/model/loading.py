@@ -14,10 +14,10 @@ from transformers.utils import cached_file
 from mage_fast.errors import UsageError, first_line
 from mage_fast.model.attention import UnsupportedModelError
 from mage_fast.model.check import checked_policy
+from mage_fast.model.device import memory_for
 from mage_fast.model.policy import Policy
 from mage_fast.model.tiny import TINY, TINY_MARK, WIDTH, tiny_model, tiny_tokenizer
 from mage_fast.settings.defaults import ModelFacts
-from mage_kernels.backend import Backend
 
 _TRAINED_MARK = "mage_fast_trained"
 
@@ -79,15 +79,15 @@ def find_model(name: str, tiny_texts: Iterable[str]) -> ModelSource:
     return ModelSource(name, tokenizer, facts, _stop_ids(tokenizer, config, generation))
 
 
-def load_model(
-    source: ModelSource, seed: int, max_context: int, device: torch.device, backend: Backend
-) -> LoadedModel:
+def load_model(source: ModelSource, seed: int, max_context: int, device: torch.device) -> LoadedModel:
     model: Any = (
         tiny_model(source.tokenizer, seed, max_context) if source.name == TINY else _read(source.name)
     )
     vocabulary = max(source.tokenizer.get_vocab().values()) + 1
+    with memory_for("the model's fp32 weights", "choose a smaller --model"):
+        model.to(device)
     try:
-        policy = checked_policy(model.to(device), vocabulary, backend, max_context)
+        policy = checked_policy(model, vocabulary, max_context)
     except UnsupportedModelError as error:
         raise UsageError(f"cannot train {source.name}: {error}") from error
     return LoadedModel(policy, model, source.tokenizer)

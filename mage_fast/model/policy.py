@@ -13,10 +13,11 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from mage_fast.errors import UsageError
 from mage_fast.model.attention import UnsupportedModelError, run_decoder
 from mage_kernels.attention import Scoring
-from mage_kernels.backend import Backend
+from mage_kernels.backend import Kernels
 from mage_kernels.head import Head, HeadLoss, Objective, Targets, head_loss, token_logprobs
 from mage_kernels.logits import LogitTransform
-from mage_kernels.tree_attention import TreeLayout, tree_attention
+from mage_kernels.tree_attention import tree_attention
+from mage_kernels.tree_layout import TreeLayout
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class TokenTree:
 
 
 class Policy(nn.Module):
-    def __init__(self, model: PreTrainedModel, vocabulary: int, backend: Backend) -> None:
+    def __init__(self, model: PreTrainedModel, vocabulary: int) -> None:
         """`vocabulary` is the tokenizer's size: the head's rows beyond it are never used."""
         super().__init__()
         head = model.get_output_embeddings()
@@ -45,7 +46,7 @@ class Policy(nn.Module):
         self.decoder: nn.Module = model.base_model
         self.head: nn.Linear = head
         self.vocabulary = min(vocabulary, head.out_features)
-        self.backend = backend
+        self.kernels = Kernels()  # the references, until the model's shapes are known and others are checked
         config = model.config.get_text_config()
         scale = (getattr(config, "logit_scale", None) or 1.0) / (
             getattr(config, "logits_scaling", None) or 1.0
@@ -59,26 +60,11 @@ class Policy(nn.Module):
 
     def forward(self, tree: TokenTree, objectives: Sequence[Objective], temperature: float) -> list[HeadLoss]:
         """One loss for each of the tree's predictions."""
-        hidden = self._hidden_states(tree)
-        return [
-            head_loss(
-                hidden[part.nodes],
-                self.head_over(part.columns, temperature),
-                part.targets,
-                goal,
-                self.backend,
-            )
-            for part, goal in zip(tree.predictions, objectives, strict=True)
-        ]
+        parts = zip(self._head_inputs(tree, temperature), objectives, strict=True)
+        return [head_loss(*inputs, objective, self.kernels.head) for inputs, objective in parts]
 
     def logprobs(self, tree: TokenTree, temperature: float) -> list[Tensor]:
-        hidden = self._hidden_states(tree)
-        return [
-            token_logprobs(
-                hidden[part.nodes], self.head_over(part.columns, temperature), part.targets, self.backend
-            )
-            for part in tree.predictions
-        ]
+        return [token_logprobs(*inputs, self.kernels.head) for inputs in self._head_inputs(tree, temperature)]
 
     def head_over(self, columns: Tensor | None, temperature: float) -> Head:
         weight, bias = self.head.weight, self.head.bias
@@ -95,10 +81,15 @@ class Policy(nn.Module):
         if not layers:
             raise UsageError("this model has no layers that --gradient-checkpointing can recompute")
         for layer in layers:
-            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False, preserve_rng_state=False)
 
-    def _hidden_states(self, tree: TokenTree) -> Tensor:
+    def _head_inputs(self, tree: TokenTree, temperature: float) -> list[tuple[Tensor, Head, Targets]]:
         def attend(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
-            return tree_attention(query, key, value, tree.layout, scoring, self.backend)
+            return tree_attention(query, key, value, tree.layout, scoring, self.kernels.tree_attention)
 
-        return run_decoder(self.decoder, tree.tokens, tree.layout.depth.long(), attend)
+        dtype = self.kernels.dtype
+        hidden = run_decoder(self.decoder, tree.tokens, tree.layout.depth.long(), attend, dtype)
+        return [
+            (hidden[part.nodes].to(dtype), self.head_over(part.columns, temperature), part.targets)
+            for part in tree.predictions
+        ]

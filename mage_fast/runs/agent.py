@@ -6,9 +6,12 @@ from itertools import chain
 
 from mage_fast.envs.loading import EnvSpec, Task
 from mage_fast.errors import UsageError
-from mage_fast.model.device import choose_device
+from mage_fast.model.check import probe_attention
+from mage_fast.model.device import choose_device, choose_dtype, unavailable_as_mistake
 from mage_fast.model.loading import LoadedModel, find_model, load_model
+from mage_fast.model.policy import Policy
 from mage_fast.sampler.engine import Sampler
+from mage_fast.sampler.graphs import CudaRecorder
 from mage_fast.sampler.requests import Sampling
 from mage_fast.seeds import derive_seed
 from mage_fast.settings.config import Config
@@ -17,7 +20,8 @@ from mage_fast.trials import wording
 from mage_fast.trials.chat import ChatFormat, plain_format, template_format
 from mage_fast.trials.play import play_trial
 from mage_fast.trials.records import Trial
-from mage_kernels.selection import BackendChoice, BackendUnavailableError, choose_backend
+from mage_kernels.selection import choose_kernels, require_present, triton_interprets
+from mage_kernels.self_check import Workload
 
 
 @dataclass(frozen=True)
@@ -27,7 +31,6 @@ class Agent:
     model: LoadedModel
     chat: ChatFormat
     sampler: Sampler
-    kernels: BackendChoice
 
     def play(
         self,
@@ -48,12 +51,11 @@ class Agent:
         return self.sampler.run(trials, sampling, on_trial_end)
 
 
-def load_agent(config: Config, env: EnvSpec) -> Agent:
-    device = choose_device(config.device)
-    try:
-        kernels = choose_backend(config.backend, device)
-    except BackendUnavailableError as error:
-        raise UsageError(f"--backend {config.backend} cannot run: {error}") from error
+def load_agent(config: Config, env: EnvSpec, warn: Callable[[str], None]) -> Agent:
+    device = choose_device(config.device, config.backend)
+    workload = Workload(device, choose_dtype(config.precision, device))
+    with unavailable_as_mistake():
+        require_present(config.backend, config.attention, workload)
     source = find_model(config.model, chain(wording.all_text(), env.sample_text()))
     config = with_model_defaults(config, source.facts)
 
@@ -66,6 +68,29 @@ def load_agent(config: Config, env: EnvSpec) -> Agent:
             "this chat template opens a thinking block: use --actions text or --prompt-format plain"
         )
 
-    model = load_model(source, config.seed, config.max_context_tokens, device, kernels.backend)
-    sampler = Sampler(model.policy, chat.stop_ids, config.kv_cache_gb, config.max_context_tokens)
-    return Agent(config, env, model, chat, sampler, kernels)
+    model = load_model(source, config.seed, config.max_context_tokens, device)
+    sampler = start_sampler(model.policy, config, chat.stop_ids, warn)
+    return Agent(config, env, model, chat, sampler)
+
+
+def start_sampler(
+    policy: Policy, config: Config, stop_ids: frozenset[int], warn: Callable[[str], None]
+) -> Sampler:
+    """First gives the policy the kernels that pass their checks at its shapes."""
+    dtype, shapes = choose_dtype(config.precision, policy.device), frozenset(probe_attention(policy))
+    workload = Workload(policy.device, dtype, shapes, caps_logits=bool(policy.transform.softcap))
+    with unavailable_as_mistake():
+        policy.kernels, warnings = choose_kernels(config.backend, config.attention, workload)
+    for warning in warnings:
+        warn(warning)
+
+    def on_graph_failure(reason: str) -> None:
+        if config.backend != "auto":
+            raise UsageError(f"--backend {config.backend} cannot run: {reason}; try --no-cuda-graphs")
+        warn(f"{reason}, so decoding goes on without CUDA graphs, more slowly")
+
+    sampler = Sampler(policy, stop_ids, config.kv_cache_gb, config.max_context_tokens)
+    on_gpu = policy.device.type == "cuda" and policy.kernels.paged_attention == "triton"
+    if config.cuda_graphs and on_gpu and not triton_interprets():
+        sampler.use_graphs(CudaRecorder(), on_graph_failure)
+    return sampler

@@ -3,23 +3,29 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import torch
+
 from mage_fast.credit.advantages import CreditedRow
 from mage_fast.settings.config import Config
 from mage_fast.trials.records import Trial
 
-_LARGE_GAP = 0.01  # rounding alone gives about 1e-6 in fp32
+_LARGE_GAP = {torch.float32: 0.01, torch.bfloat16: 0.1}  # well above what rounding alone gives
 _MOSTLY_INVALID = 0.9
 
 
 def diagnose(
-    metrics: dict[str, Any], trials: Sequence[Trial], rows: Sequence[CreditedRow], config: Config
+    metrics: dict[str, Any],
+    trials: Sequence[Trial],
+    rows: Sequence[CreditedRow],
+    config: Config,
+    dtype: torch.dtype,
 ) -> Iterator[str]:
     if metrics["overflowed_trials"]:
         yield f"some trials were cut short by --max-context-tokens {config.max_context_tokens}"
     if metrics["skipped_steps"]:
         yield "a step was skipped, because its gradient was not finite"
-    if metrics["logprob_gap"] > _LARGE_GAP:
-        yield f"the sampler's and the trainer's log-probs differ by more than {_LARGE_GAP}: see logprob_gap"
+    if metrics["logprob_gap"] > (limit := _LARGE_GAP[dtype]):
+        yield f"the sampler's and the trainer's log-probs differ by more than {limit}: see logprob_gap"
     if metrics["warm_up"]:
         if config.iterations <= config.warmup_iterations:
             yield f"rewards go unused: the run ends within --warmup-iterations {config.warmup_iterations}"

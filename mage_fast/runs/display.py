@@ -12,6 +12,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedCo
 
 from mage_fast.runs.agent import Agent
 from mage_fast.runs.table import evaluation_table, signed
+from mage_kernels.selection import describe
 
 _SECONDS_BETWEEN_LINES = 3.0
 _PIPED_WIDTH = 200  # rich would squeeze a table into 80 columns
@@ -35,7 +36,7 @@ class Display:
         )
         self._bar = self._bars.add_task("")
         self._warned: set[str] = set()
-        self._started = self._last_line = time.monotonic()
+        self._started = self._last_line = 0.0
 
     def say(self, text: str) -> None:
         self._console.print(text)
@@ -54,14 +55,13 @@ class Display:
         self.say(f"Model    {config.model} ({size:,.1f}M parameters) on {policy.device}")
         trial = f"{config.episodes} episodes, memory {config.memory}, {config.actions} actions"
         self.say(f"Task     {config.env}: {trial}")
-        self.say(f"Kernels  {agent.kernels.description}")
+        self.say(f"Kernels  {describe(policy.kernels, policy.device)}")
         if out is not None:
             self.say(f"Folder   {out}")
-        if agent.kernels.fallback_reason:
-            self.warn_once(f"running on the slower reference kernels: {agent.kernels.fallback_reason}")
 
     @contextmanager
     def progress(self) -> Iterator[None]:
+        self._started = self._last_line = time.monotonic()
         if not self._console.is_terminal:
             yield
             return

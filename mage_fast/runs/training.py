@@ -19,8 +19,8 @@ from mage_fast.update.tree import count_distinct_tokens
 
 
 def train(agent: Agent, display: Display) -> None:
-    config, sampler = agent.config, agent.sampler
-    learner = Learner(agent.model.policy, config)
+    config, sampler, policy = agent.config, agent.sampler, agent.model.policy
+    learner = Learner(policy, config)
     folder = RunFolder.create(config)
     display.introduce(agent, folder.path)
 
@@ -34,7 +34,8 @@ def train(agent: Agent, display: Display) -> None:
             )
             played, rollout_tokens = time.perf_counter(), sampler.computed_tokens
 
-            rows = assign_credit(trials, config, agent.kernels.backend)
+            sampler.release_memory()
+            rows = assign_credit(trials, config, policy.kernels.group_normalise)
             stats = learner.update(rows, iteration)
             sampler.weights_changed()
 
@@ -43,7 +44,7 @@ def train(agent: Agent, display: Display) -> None:
             metrics |= _rollout_metrics(trials, rows, config.episodes)
             folder.record(metrics, trials, rows)
             display.iteration(metrics, config.iterations)
-            for warning in diagnose(metrics, trials, rows, config):
+            for warning in diagnose(metrics, trials, rows, config, policy.kernels.dtype):
                 display.warn_once(warning)
 
     folder.save_model(agent.model)

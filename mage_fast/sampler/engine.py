@@ -1,19 +1,25 @@
 """Continuous batching. Each trial is a generator that yields a request and is sent the reply."""
 
+import math
 from collections.abc import Callable, Generator, Iterable
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any, TypeVar
 
 import torch
+from torch import Tensor
 
+from mage_fast.errors import UsageError
 from mage_fast.model.choices import ChoiceColumns
+from mage_fast.model.device import memory_for
 from mage_fast.model.policy import Policy
+from mage_fast.sampler.graphs import Recorder
 from mage_fast.sampler.inference import InferenceModel
 from mage_fast.sampler.pages import PageTable, PageTree, empty_table
 from mage_fast.sampler.requests import Choices, Reply, Request, Sampling
 from mage_fast.seeds import token_keys
 from mage_fast.tokens import Tokens, shared_length
+from mage_kernels.transfer import upload
 
 MAX_LIVE_TRIALS = 512  # bounds a step's logits, and the environments that exist at once
 MAX_STEP_TOKENS = 2048  # bounds a step's activations; a longer prompt takes several steps
@@ -71,9 +77,17 @@ class _Sequence:
 class Sampler:
     def __init__(self, policy: Policy, stop_ids: frozenset[int], cache_gb: float, max_context: int) -> None:
         self._model = InferenceModel(policy, cache_gb, max_context)
-        self._pages = PageTree(self._model.capacity)
         self._stop_ids, self._device = stop_ids, policy.device
         self.computed_tokens = 0  # since the weights last changed
+        self._reserve_memory()  # so that a cache which cannot be had is refused before a run starts
+        self.release_memory()
+
+    def use_graphs(self, recorder: Recorder, on_failure: Callable[[str], None]) -> None:
+        self._model.use_graphs(recorder, on_failure)
+
+    def release_memory(self) -> None:
+        """Hands a GPU's cache back for the update. The next `run` sizes it anew from what is then free."""
+        self._model.release()
 
     def weights_changed(self) -> None:
         self._model.refresh()
@@ -88,6 +102,8 @@ class Sampler:
         on_trial_end: Callable[[], None] = lambda: None,
     ) -> list[Result]:
         """Plays the trials to their ends, each at its own pace, and returns their results in order."""
+        if not self._model.cache.capacity:
+            self._reserve_memory()
         unstarted = (_Sequence(number, trial) for number, trial in enumerate(trials))
         live: list[_Sequence] = []  # oldest first
         results: dict[int, Result] = {}
@@ -110,11 +126,14 @@ class Sampler:
             live += islice((new for new in unstarted if goes_on(new, None)), MAX_LIVE_TRIALS - len(live))
             if not live:
                 return [results[number] for number in range(len(results))]
-            self._compute(live)
-            self._draw(
-                [sequence for sequence in live if len(sequence.table) == len(sequence.tokens)], sampling
-            )
+            with memory_for("a step of the sampler", "set a lower --kv-cache-gb"):
+                self._compute(live)
+                self._draw([each for each in live if len(each.table) == len(each.tokens)], sampling)
             live = [sequence for sequence in live if goes_on(sequence, sequence.reply(self._stop_ids))]
+
+    def _reserve_memory(self) -> None:
+        self._model.cache.reserve()
+        self._pages = PageTree(self._model.cache.capacity)
 
     def _compute(self, live: list[_Sequence]) -> None:
         """One forward pass over the tokens that are not cached. Short of pages, the youngest trials pause."""
@@ -148,14 +167,20 @@ class Sampler:
     def _draw(self, ready: list[_Sequence], sampling: Sampling) -> None:
         writing = [sequence for sequence in ready if sequence.choices is None]
         choosing = [sequence for sequence in ready if sequence.choices is not None]
-        for batch in filter(None, (writing, choosing)):
-            allowed = [sequence.choices.allowed for sequence in batch if sequence.choices is not None]
-            keys = token_keys([(s.request.trial_seed, s.request.row, len(s.logprobs)) for s in batch])
-            tokens, logprobs = self._model.draw(
-                [sequence.table[-1] for sequence in batch],
-                torch.from_numpy(keys),
-                sampling,
-                ChoiceColumns.of(allowed, self._device) if allowed else None,
+        drawn = [self._start_draw(batch, sampling) for batch in (writing, choosing) if batch]
+        if not drawn:
+            return
+        tokens, logprobs = torch.cat(drawn, 1).tolist()  # the step's one wait for the GPU
+        if not math.isfinite(sum(logprobs)):
+            raise UsageError(
+                "the model's logits are not finite: its weights are damaged, or --lr is far too high"
             )
-            for sequence, token, logprob in zip(batch, tokens, logprobs, strict=True):
-                sequence.accept(token, logprob)
+        for sequence, token, logprob in zip(writing + choosing, tokens, logprobs, strict=True):
+            sequence.accept(int(token), logprob)
+
+    def _start_draw(self, batch: list[_Sequence], sampling: Sampling) -> Tensor:
+        allowed = [sequence.choices.allowed for sequence in batch if sequence.choices is not None]
+        keys = token_keys([(each.request.trial_seed, each.request.row, len(each.logprobs)) for each in batch])
+        choices = ChoiceColumns.of(allowed, self._device) if allowed else None
+        pages = [sequence.table[-1] for sequence in batch]
+        return self._model.draw(pages, upload(keys, self._device), sampling, choices)

@@ -64,8 +64,13 @@ class Config:
     eval_top_k: int = _setting(20, "top-k in evaluation; 0 turns it off", 0)
 
     backend: Literal["auto", "native", "triton", "reference"] = _setting("auto", "which kernels run")
+    attention: Literal["auto", "varlen", "flash-attn", "xformers"] = _setting(
+        "auto", "the update's attention on a GPU: the back end's own, or a library's"
+    )
     device: str = _setting("auto", "auto, cpu, cuda or cuda:N")
-    kv_cache_gb: float = _setting(0.0, "the sampler's cache in GiB; 0: 4, or one whole context if more", 0)
+    precision: Literal["auto", "bf16", "fp32"] = _setting("auto", "of matrix products; weights stay fp32")
+    cuda_graphs: bool = _setting(True, "replay decode steps as CUDA graphs")
+    kv_cache_gb: float = _setting(0.0, "the sampler's cache in GiB; 0: 4, or 70%% of a GPU's free memory", 0)
     micro_batch_tokens: int = _setting(None, "tokens in one forward and backward pass", 1)
     gradient_checkpointing: bool = _setting(False, "recompute each layer in the backward pass")
     seed: int = _setting(0, "decides the tasks, the samples and tiny's weights", 0)

@@ -14,7 +14,7 @@ from mage_fast.model.policy import Predictions, TokenTree
 from mage_fast.tokens import Tokens
 from mage_fast.update.tree import split_into_trees
 from mage_kernels.head import Targets
-from mage_kernels.tree_attention import TreeLayout
+from mage_kernels.tree_layout import TreeLayout
 
 
 class _Entry(NamedTuple):

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from mage_fast.credit.advantages import CreditedRow
+from mage_fast.model.device import memory_for
 from mage_fast.model.policy import Policy
 from mage_fast.seeds import derive_seed
 from mage_fast.settings.config import Config
@@ -53,7 +54,8 @@ class UpdateStats:
 class Learner:
     def __init__(self, policy: Policy, config: Config) -> None:
         self._policy, self._config = policy, config
-        self._reference = copy.deepcopy(policy).requires_grad_(False) if config.kl_coef else None
+        with memory_for("the KL's reference model", "set --kl-coef 0"):
+            self._reference = copy.deepcopy(policy).requires_grad_(False) if config.kl_coef else None
         if config.gradient_checkpointing:
             policy.recompute_layers()
         self.optimiser = torch.optim.AdamW(
@@ -66,9 +68,12 @@ class Learner:
         warm_up = self._warms_up(iteration)
         steps, norms = [], []
         for step_rows in self._split_by_groups(rows, iteration):
-            if step := self.backward(step_rows, iteration):
+            with memory_for("the update", self._memory_remedy()):
+                step = self.backward(step_rows, iteration)
+            if step:
                 steps.append(step)
-                norms.append(self._step())
+                with memory_for("the optimiser's state", "choose a smaller --model"):
+                    norms.append(self._step())
         if not steps:
             return UpdateStats(0.0, 0.0, 0.0, 0.0, 0.0, lr, 0, 0, 0, warm_up)
         return UpdateStats(
@@ -102,7 +107,7 @@ class Learner:
             for result, entries in zip(results, batch.entries, strict=True):
                 per_entry = torch.stack([result.entropy, result.kl, (result.logp - entries.old_logp).abs()])
                 totals[0] += result.loss.detach()
-                totals[1:] += per_entry[:, entries.is_sampled].sum(1)
+                totals[1:] += per_entry.where(entries.is_sampled, 0).sum(1)
             tree_tokens += len(batch.tree.tokens)
         loss, entropy, kl, gap = (totals / sampled_tokens).tolist()
         return StepStats(loss, entropy, kl, gap, sampled_tokens, tree_tokens)
@@ -134,6 +139,12 @@ class Learner:
             self.optimiser.step()
         self.optimiser.zero_grad()
         return norm
+
+    def _memory_remedy(self) -> str:
+        remedies = [f"lower --micro-batch-tokens (now {self._config.micro_batch_tokens})"]
+        if not self._config.gradient_checkpointing:
+            remedies.append("add --gradient-checkpointing")
+        return ", ".join([*remedies, "or lower --max-context-tokens, since one context is never split"])
 
     def _warms_up(self, iteration: int) -> bool:
         return iteration <= self._config.warmup_iterations

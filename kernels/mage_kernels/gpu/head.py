@@ -110,10 +110,12 @@ def _head_rows(
                 slope = tl.where(bounded == ratio, loss, 0 * loss)
             if ref_logps is not None:
                 d = _at_most(tl.load(ref_logps + entry, own, other=0.0) - logp, _LOG_RATIO_LIMIT)
-                kl = _at_most(tl.exp(d) - d - 1, _KL_LIMIT)
+                # Early in a run d is tiny, and exp(d) - d - 1 would be all rounding.
+                series = d * d * (1 / 2 + d * (1 / 6 + d * (1 / 24 + d / 120)))
+                kl = _at_most(tl.where(d * d < 0.01, series, tl.exp(d) - d - 1), _KL_LIMIT)
                 tl.store(results + 2 * entries + entry, kl, own)
                 loss += kl_coef * kl
-                slope += tl.where(kl == _KL_LIMIT, 0.0, kl_coef * (1 - tl.exp(d)))
+                slope += tl.where(kl == _KL_LIMIT, 0.0, -kl_coef * (kl + d))
             tl.store(results + 3 * entries + entry, loss - entropy_coef * entropy, own)
             tl.store(slopes + entry, slope, own)
             total_slope += tl.sum(slope)

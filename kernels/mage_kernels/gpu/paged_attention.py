@@ -5,6 +5,7 @@ for them all. When there are too few tiles to fill the GPU, each one's keys are 
 programs, and a second kernel merges their results.
 """
 
+import numpy as np
 import torch
 import triton
 import triton.language as tl
@@ -24,6 +25,7 @@ from mage_kernels.gpu.blocks import (
     store_rows,
 )
 from mage_kernels.paged_attention import PageTables
+from mage_kernels.transfer import upload
 
 _BUSY_PROGRAMS = 512  # about four for each of an H100's multiprocessors
 _MAX_SPLITS = 16
@@ -73,7 +75,7 @@ def _tiles(tables: PageTables, group: int, lanes: int) -> Tensor:
     if (group, lanes) not in tables.plans:
         counts = enumerate(tables.query_counts)
         tiles = [(sequence, lane) for sequence, count in counts for lane in range(0, count * group, lanes)]
-        tables.plans[group, lanes] = torch.tensor(tiles, dtype=torch.int32, device=tables.pages.device)
+        tables.plans[group, lanes] = upload(np.array(tiles, dtype=np.int32), tables.pages.device)
     return tables.plans[group, lanes]
 
 

@@ -27,7 +27,7 @@ from mage_kernels.gpu.blocks import (
     store_rows,
     through_soft_cap,
 )
-from mage_kernels.tree_attention import TreeLayout
+from mage_kernels.tree_layout import TreeLayout
 
 
 class Tiling(NamedTuple):

@@ -19,9 +19,10 @@ from mage_kernels.head.records import (
     Objective,
     Targets,
 )
-from mage_kernels.logits import LogitTransform
+from mage_kernels.logits import LogitTransform, widened
 
-CHUNK_ROWS = 1024  # each chunk streams the weight and its gradient once, which this many rows pay for
+# Each chunk streams the weight and its gradient once, which this many rows pay for.
+CHUNK_ROWS = {"cpu": 1024, "cuda": 4096}
 
 Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]  # of hidden, weight and bias
 
@@ -48,7 +49,7 @@ class FusedLoss(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad_loss: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-        gradients = [None if saved is None else saved * grad_loss for saved in ctx.saved_tensors]
+        gradients = [None if saved is None else widened(saved) * grad_loss for saved in ctx.saved_tensors]
         return *gradients, None, None, None, None
 
 
@@ -86,25 +87,22 @@ def _run_chunks(
     wanted: Sequence[bool],
     backend: Backend,
 ) -> tuple[Tensor, Gradients]:
-    if hidden.dtype != torch.float32:
-        raise TypeError(
-            f"the fused head sums its gradients in the inputs' type, so needs float32, not {hidden.dtype}"
-        )
-    rows, columns = len(hidden), len(head.weight)
+    rows, columns, chunk_rows = len(hidden), len(head.weight), CHUNK_ROWS[hidden.device.type]
+    weight = head.weight.to(hidden.dtype)
     row_kernel, pitch = head_rows, columns
     if backend == "triton":
         from mage_kernels.gpu import head as gpu
 
         row_kernel, pitch = gpu.head_rows, columns + -columns % gpu.ROW_ALIGNMENT
-    results = hidden.new_zeros(4, len(targets.row))
+    results = hidden.new_zeros(4, len(targets.row), dtype=torch.float32)
     grad_hidden = hidden.new_empty(hidden.shape) if wanted[0] else None
-    grad_weight = hidden.new_zeros(head.weight.shape) if wanted[1] else None
-    grad_bias = hidden.new_zeros(columns) if wanted[2] else None
+    grad_weight = results.new_zeros(weight.shape) if wanted[1] else None
+    grad_bias = results.new_zeros(columns) if wanted[2] else None
     entry_start = torch.searchsorted(targets.row.contiguous(), torch.arange(rows + 1, device=hidden.device))
-    buffer = hidden.new_empty(min(rows, CHUNK_ROWS), pitch)[:, :columns]
-    for first in range(0, rows, CHUNK_ROWS):
-        chunk = slice(first, min(first + CHUNK_ROWS, rows))
-        logits = torch.mm(hidden[chunk], head.weight.T, out=buffer[: chunk.stop - first])
+    buffer = hidden.new_empty(min(rows, chunk_rows), pitch)[:, :columns]
+    for first in range(0, rows, chunk_rows):
+        chunk = slice(first, min(first + chunk_rows, rows))
+        logits = torch.mm(hidden[chunk], weight.T, out=buffer[: chunk.stop - first])
         if head.bias is not None:
             logits += head.bias
         if targets.allowed is not None:
@@ -113,12 +111,20 @@ def _run_chunks(
             logits, head.transform, entry_start[first : chunk.stop + 1], targets.column, objective, results
         )
         if grad_hidden is not None:
-            torch.mm(logits, head.weight, out=grad_hidden[chunk])
+            torch.mm(logits, weight, out=grad_hidden[chunk])
         if grad_weight is not None:
-            grad_weight.addmm_(logits.T, hidden[chunk])
+            _add_product(grad_weight, logits.T, hidden[chunk])
         if grad_bias is not None:
-            grad_bias += logits.sum(0)
+            grad_bias += logits.sum(0, dtype=torch.float32)
     return results, (grad_hidden, grad_weight, grad_bias)
+
+
+def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """Into fp32, with no rounding to 16 bits on the way. Only CUDA has a product that does so itself."""
+    if left.is_cuda and left.dtype != total.dtype:
+        torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
+    else:
+        total.addmm_(left.float(), right.float())
 
 
 def head_rows(

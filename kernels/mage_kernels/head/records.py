@@ -19,9 +19,15 @@ LOG_RATIO_LIMIT = 20.0  # beyond every bound above, so it changes nothing but ke
 
 
 class Head(NamedTuple):
+    """Logits are made in the type of the hidden states. The weights, and their gradients, may be wider."""
+
     weight: Tensor  # [columns, hidden]
     bias: Tensor | None
     transform: LogitTransform
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        logits = hidden @ self.weight.to(hidden.dtype).T
+        return logits if self.bias is None else (logits + self.bias).to(hidden.dtype)
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,6 @@
 """The head and its loss in plain autograd, on whole logits."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from mage_kernels.head.records import (
@@ -45,7 +44,7 @@ def reference_head_loss(hidden: Tensor, head: Head, targets: Targets, objective:
 
 
 def _all_logprobs(hidden: Tensor, head: Head, targets: Targets) -> Tensor:
-    logits = F.linear(hidden, head.weight, head.bias)
+    logits = head.logits(hidden)
     if targets.allowed is not None:
         logits = logits.masked_fill(~targets.allowed, -torch.inf)
     return log_softmax(logits, head.transform)
