@@ -27,6 +27,7 @@ foreach(name IN LISTS MAGE_INSTRUCTION_SETS)
     csrc/bindings.cpp
     csrc/group_normalise.cpp
     csrc/head.cpp
+    csrc/layer_steps.cpp
     csrc/packed_linear.cpp
     csrc/paged_attention.cpp
     csrc/sampling.cpp

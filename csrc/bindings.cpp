@@ -63,6 +63,9 @@ PYBIND11_MODULE(MAGE_MODULE, module) {
   mage::bind(module, "group_normalise", mage::group_normalise);
   mage::bind(module, "pack_weight", mage::pack_weight);
   mage::bind(module, "packed_linear", mage::packed_linear);
+  mage::bind(module, "rms_norm", mage::rms_norm);
+  mage::bind(module, "rotate", mage::rotate);
+  mage::bind(module, "gate_silu", mage::gate_silu);
   module.attr("PANEL") = mage::kPanel;
 #ifdef _OPENMP
   module.attr("THREADED") = true;

@@ -68,6 +68,13 @@ void group_normalise(const double* values, const int64_t* group, int64_t count, 
 
 // packed is [ceil(outputs / panel), inputs, panel].
 void pack_weight(Matrix weight, float* packed);
-void packed_linear(Matrix input, const float* packed, Matrix out);
+void packed_linear(Matrix input, const float* packed, Matrix out, bool accumulate);
+
+// `out` may be `input`.
+void rms_norm(Heads input, int64_t tokens, const float* weight, float epsilon, Heads out);
+// In place. Dimension d turns with d + dim / 2, by the angle of its token.
+void rotate(Heads heads, Matrix cos, Matrix sin);
+// gate = silu(gate) * up
+void gate_silu(Matrix gate, Matrix up);
 
 }  // namespace mage

@@ -15,7 +15,7 @@ void pack_weight(Matrix weight, float* packed) {
   }
 }
 
-void packed_linear(Matrix input, const float* packed, Matrix out) {
+void packed_linear(Matrix input, const float* packed, Matrix out, bool accumulate) {
   constexpr int64_t kRows = 12 * kBlockRows;  // these inputs stay in L2 while the panels stream past
   const int64_t depth = input.columns;
 #pragma omp parallel for collapse(2) schedule(static)
@@ -25,12 +25,15 @@ void packed_linear(Matrix input, const float* packed, Matrix out) {
       const Strided inputs{input.row(row), input.stride, 1};
       const float* panel = packed + first * depth;
       if (width >= kPanel) {
-        matmul(rows, kPanel, depth, inputs, panel, kPanel, out.row(row) + first, out.stride);
+        matmul<true>(rows, kPanel, depth, inputs, panel, kPanel, out.row(row) + first, out.stride, accumulate);
         continue;
       }
       float ragged[kRows * kPanel];
       matmul(rows, kPanel, depth, inputs, panel, kPanel, ragged, kPanel);
-      for (int64_t i = 0; i < rows; ++i) std::copy_n(ragged + i * kPanel, width, out.row(row + i) + first);
+      for (int64_t i = 0; i < rows; ++i) {
+        float* target = out.row(row + i) + first;
+        for (int64_t j = 0; j < width; ++j) target[j] = ragged[i * kPanel + j] + (accumulate ? target[j] : 0);
+      }
     }
   }
 }

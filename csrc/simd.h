@@ -50,12 +50,24 @@ inline float max_lane(Floats v) {
   return result;
 }
 
-inline float sum_lanes(Floats v) {
-  using Four = float __attribute__((vector_size(16)));
+using Four = float __attribute__((vector_size(16)));
+
+inline Four fold_to_four(Floats v) {
   Four parts[kLanes / 4];
   std::memcpy(parts, &v, sizeof v);
   for (int i = 1; i < kLanes / 4; ++i) parts[0] += parts[i];
-  return (parts[0][0] + parts[0][2]) + (parts[0][1] + parts[0][3]);
+  return parts[0];
+}
+
+inline float sum_lanes(Floats v) {
+  const Four x = fold_to_four(v);
+  return (x[0] + x[2]) + (x[1] + x[3]);
+}
+
+// Four such sums, for little more than the price of one.
+inline Four sum_lanes(Floats first, Floats second, Floats third, Floats fourth) {
+  const auto pairs = [](Four a, Four b) { return Four{a[0], a[2], b[0], b[2]} + Four{a[1], a[3], b[1], b[3]}; };
+  return pairs(pairs(fold_to_four(first), fold_to_four(second)), pairs(fold_to_four(third), fold_to_four(fourth)));
 }
 
 // exp(x) = power * (1 + fraction), for |x| < 87.

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from kernel_inputs import far_apart, relative_error
 from mage_kernels import native
 from mage_kernels.group_normalise import group_normalise
+from mage_kernels.layer_steps import gate_silu_, rms_norm, rotate_
 from mage_kernels.packed_linear import PackedWeight
 
 
@@ -39,10 +40,24 @@ def test_many_groups_match_the_reference(divide):
 @given(rows=st.integers(1, 160), inputs=st.sampled_from([1, 33, 576]), outputs=st.sampled_from([5, 64, 1031]))
 def test_packed_linear_matches_fp64(rows, inputs, outputs):
     torch.manual_seed(rows)
-    x, weight, bias = torch.randn(1, rows, inputs), torch.randn(outputs, inputs), torch.randn(outputs)
+    x, weight, bias = torch.randn(rows, inputs), torch.randn(outputs, inputs), torch.randn(outputs)
     packed = PackedWeight(torch.zeros_like(weight))
     packed.repack(weight)
-    assert relative_error(packed.linear(x, bias), F.linear(x.double(), weight.double(), bias.double())) < 1e-5
+    expected, earlier = F.linear(x.double(), weight.double(), bias.double()), torch.randn(rows, outputs)
+    assert relative_error(packed.linear(x, bias), expected) < 1e-5
+    assert relative_error(packed.linear(x, bias, onto=earlier.clone()), expected + earlier) < 1e-5
+
+
+@pytest.mark.parametrize(("tokens", "dim"), [(1, 2), (3, 22), (200, 64)])
+def test_layer_steps_match_their_formulas(tokens, dim):
+    x, weight = 30 * torch.randn(tokens, 5, dim)[:, 1:4], torch.randn(dim)
+    torch.testing.assert_close(rms_norm(x, weight, 0.5), F.rms_norm(x, (dim,), weight, 0.5))
+    torch.testing.assert_close(F.silu(x[:, 0]) * x[:, 1], gate_silu_(x[:, 0], x[:, 1]))
+    cos, sin = torch.randn(2, tokens, dim)
+    first, second = x.double().chunk(2, -1)
+    expected = x * cos[:, None] + torch.cat([-second, first], -1) * sin[:, None]
+    rotate_(x, cos, sin)
+    assert relative_error(x, expected) < 1e-6
 
 
 def test_packed_rows_beyond_two_to_the_31():

@@ -38,17 +38,15 @@ def check_vector(tensor: Tensor | None, dtype: torch.dtype, length: int) -> None
 def rows(tensor: Tensor) -> tuple[int, ...]:
     """A float tensor as a `Matrix` (2 dimensions) or as `Heads` (3): address, outer strides, sizes."""
     _check(tensor, torch.float32)
-    if not _has_contiguous_rows(tensor):
+    *outer, last = tensor.stride()
+    *_, count, width = tensor.shape
+    if last != 1 and width != 1:
         raise ValueError(f"the last dimension must be contiguous, got strides {tensor.stride()}")
-    return tensor.data_ptr(), *tensor.stride()[:-1], *tensor.shape[-2:]
+    return tensor.data_ptr(), *outer, count, width
 
 
 def with_contiguous_rows(tensor: Tensor) -> Tensor:
-    return tensor if _has_contiguous_rows(tensor) else tensor.contiguous()
-
-
-def _has_contiguous_rows(tensor: Tensor) -> bool:
-    return tensor.stride(-1) == 1 or tensor.shape[-1] == 1
+    return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
 
 
 def _check(tensor: Tensor, dtype: torch.dtype) -> None:

@@ -24,12 +24,13 @@ class PackedWeight:
         weight = native.with_contiguous_rows(weight)
         native.module().pack_weight(native.rows(weight), self._panels.data_ptr())
 
-    def linear(self, x: Tensor, bias: Tensor | None = None) -> Tensor:  # [..., inputs] -> [..., outputs]
-        if x.shape[-1] != self.inputs:
-            raise ValueError(f"expected {self.inputs} inputs, got {x.shape[-1]}")
-        flat = native.with_contiguous_rows(x.reshape(-1, self.inputs))
-        out = flat.new_empty(flat.shape[0], self.outputs)
-        native.module().packed_linear(native.rows(flat), self._panels.data_ptr(), native.rows(out))
-        if bias is not None:
-            out += bias
-        return out.view(*x.shape[:-1], self.outputs)
+    def linear(self, x: Tensor, bias: Tensor | None = None, onto: Tensor | None = None) -> Tensor:
+        """[rows, inputs] -> [rows, outputs], which is added to `onto` if that is given."""
+        rows = x.shape[0]
+        out = x.new_empty(rows, self.outputs) if onto is None else onto
+        if x.shape != (rows, self.inputs) or out.shape != (rows, self.outputs):
+            shapes = f"{tuple(x.shape)} to {tuple(out.shape)}"
+            raise ValueError(f"a layer from {self.inputs} to {self.outputs} cannot take {shapes}")
+        x, panels = native.with_contiguous_rows(x), self._panels.data_ptr()
+        native.module().packed_linear(native.rows(x), panels, native.rows(out), onto is not None)
+        return out if bias is None else out.add_(bias)

@@ -69,14 +69,13 @@ def load_agent(config: Config, env: EnvSpec, warn: Callable[[str], None]) -> Age
         )
 
     model = load_model(source, config.seed, config.max_context_tokens, device)
+    choose_policy_kernels(model.policy, config, warn)
     sampler = start_sampler(model.policy, config, chat.stop_ids, warn)
     return Agent(config, env, model, chat, sampler)
 
 
-def start_sampler(
-    policy: Policy, config: Config, stop_ids: frozenset[int], warn: Callable[[str], None]
-) -> Sampler:
-    """First gives the policy the kernels that pass their checks at its shapes."""
+def choose_policy_kernels(policy: Policy, config: Config, warn: Callable[[str], None]) -> None:
+    """Gives the policy the kernels that pass their checks at its shapes."""
     dtype, shapes = choose_dtype(config.precision, policy.device), frozenset(probe_attention(policy))
     workload = Workload(policy.device, dtype, shapes, caps_logits=bool(policy.transform.softcap))
     with unavailable_as_mistake():
@@ -84,6 +83,10 @@ def start_sampler(
     for warning in warnings:
         warn(warning)
 
+
+def start_sampler(
+    policy: Policy, config: Config, stop_ids: frozenset[int], warn: Callable[[str], None]
+) -> Sampler:
     def on_graph_failure(reason: str) -> None:
         if config.backend != "auto":
             raise UsageError(f"--backend {config.backend} cannot run: {reason}; try --no-cuda-graphs")

@@ -1,8 +1,10 @@
 """Decode steps as CUDA graphs, one for each batch size. Launched from Python, a step would idle the GPU."""
 
+import gc
 import warnings
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Protocol
@@ -43,9 +45,26 @@ class CudaRecorder:
         torch.cuda.synchronize()
         with torch.cuda.stream(self._stream):
             _rehearse(work)
-            with torch.cuda.graph(graph, self._memory, self._stream):
-                work()
+            try:
+                with _no_collection(), torch.cuda.graph(graph, self._memory, self._stream):
+                    work()
+            except RuntimeError:
+                with suppress(RuntimeError):  # torch 2.11 leaves its allocator in the failed capture
+                    torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), self._memory)
+                raise
         return graph.replay
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """Destroying any old graph during a capture would spoil it."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 def _rehearse(work: Callable[[], None]) -> None:
@@ -113,6 +132,8 @@ class DecodeGraphs:
             static = StaticStep(size, self._pages, self._cache.capacity)
             try:
                 self._graphs[size] = static, self._recorder.capture(partial(self._forward, static.step))
+            except torch.OutOfMemoryError:
+                raise
             except RuntimeError as error:
                 return self._give_up(f"a decode step could not be captured ({first_line(error)})")
         static, replay = self._graphs[size]

@@ -1,9 +1,10 @@
 """The policy as the sampler runs it: forward passes into the cache, and draws from what it holds."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from mage_fast.model.attention import run_decoder
 from mage_fast.model.check import probe_attention
@@ -17,6 +18,7 @@ from mage_fast.sampler.pages import PageTable
 from mage_fast.sampler.requests import Sampling
 from mage_fast.sampler.step import Step
 from mage_kernels.attention import Scoring
+from mage_kernels.backend import Kernels
 from mage_kernels.paged_attention import paged_attention
 from mage_kernels.sampling import keep_likeliest, sample
 from mage_kernels.transfer import upload
@@ -29,6 +31,7 @@ class InferenceModel:
             self._copy = InferenceCopy(policy)
         shape = probe_attention(policy), policy.head.in_features
         self.cache = KeyValueCache(*shape, self._kernels.dtype, policy.device, cache_gb, max_context)
+        self._forward = partial(_forward, self._copy.decoder, self._kernels, self.cache)
         self._graphs: DecodeGraphs | None = None
 
     def use_graphs(self, recorder: Recorder, on_failure: Callable[[str], None]) -> None:
@@ -63,15 +66,15 @@ class InferenceModel:
         tokens, logprobs = sample(logits, keys, head.transform, self._kernels.sampling, columns, allowed)
         return torch.stack([tokens.double(), logprobs.double()])
 
-    def _forward(self, step: Step) -> None:
-        (ids, positions, pages), layers = step.inputs, iter(self.cache.layers)
-        backend, dtype = self._kernels.paged_attention, self._kernels.dtype
 
-        def attend(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
-            key_pages, value_pages = next(layers)
-            key_pages.index_copy_(0, pages, key)
-            value_pages.index_copy_(0, pages, value)
-            return paged_attention(query, key_pages, value_pages, step.tables, scoring, backend)
+def _forward(decoder: nn.Module, kernels: Kernels, cache: KeyValueCache, step: Step) -> None:
+    (ids, positions, pages), layers = step.inputs, iter(cache.layers)
 
-        hidden = run_decoder(self._copy.decoder, ids, positions, attend, dtype)
-        self.cache.hidden.index_copy_(0, pages, hidden.to(dtype))
+    def attend(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        key_pages, value_pages = next(layers)
+        key_pages.index_copy_(0, pages, key)
+        value_pages.index_copy_(0, pages, value)
+        return paged_attention(query, key_pages, value_pages, step.tables, scoring, kernels.paged_attention)
+
+    hidden = run_decoder(decoder, ids, positions, attend, kernels.dtype)
+    cache.hidden.index_copy_(0, pages, hidden.to(kernels.dtype))

@@ -57,7 +57,8 @@ def with_model_defaults(config: Config, model: ModelFacts) -> Config:
     if config.actions == "text":
         config = _fill(config, entropy_coef=TEXT_ENTROPY_COEF, warmup_iterations=0)
     if model.is_tiny:
-        config = _fill(config, lr=2e-3, warmup_iterations=0, max_reply_tokens=32, micro_batch_tokens=16384)
+        config = _fill(config, lr=5e-4, iterations=300, warmup_iterations=0)
+        config = _fill(config, max_reply_tokens=32, micro_batch_tokens=16384)
     config = _fill(
         config,
         prompt_format="chat" if model.has_chat_template else "plain",

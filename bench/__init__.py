@@ -1,0 +1,1 @@
+"""Benchmarks beside rivals. docs/performance.md says how to run and read them."""

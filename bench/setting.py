@@ -1,0 +1,105 @@
+"""The machine, the model and the size that a run of the benchmarks uses."""
+
+import functools
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
+
+from bench.workloads import WORKLOADS, Workload
+from mage_fast.model.device import choose_device, choose_dtype
+from mage_fast.settings.config import Config
+from mage_kernels.attention import AttentionShape, Scoring
+from mage_kernels.backend import Kernels
+from mage_kernels.selection import choose_kernels
+from mage_kernels.self_check import Workload as KernelWorkload
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
+_SHAPES = {  # the family, _SIZES, key heads, head size
+    "SmolLM2-135M": ("llama", (49152, 576, 1536, 30, 9), 3, 64),
+    "Qwen3-4B": ("qwen3", (151936, 2560, 9728, 36, 32), 8, 128),
+    "toy": ("llama", (1024, 64, 128, 1, 4), 2, 16),
+}
+_QUICK_LAYERS = 2
+_GPU_GROUPS = 16
+
+
+@dataclass(frozen=True)
+class Setting:
+    size: Literal["smoke", "quick", "full"]
+    device: torch.device
+
+    @classmethod
+    def here(cls, size: Any) -> "Setting":
+        return cls(size, choose_device("auto"))
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.device.type == "cuda"
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return choose_dtype("auto", self.device)
+
+    @functools.cached_property
+    def kernels(self) -> Kernels:
+        kernels, warnings = choose_kernels("auto", "auto", KernelWorkload(self.device, self.dtype))
+        if warnings:
+            raise RuntimeError(f"not the product's own kernels: {warnings[0]}")
+        return kernels
+
+    @functools.cached_property
+    def model_config(self) -> Any:
+        family, sizes, key_heads, dim = _SHAPES[self._shape_name]
+        settings: dict[str, Any] = dict(zip(_SIZES, sizes, strict=True))
+        if self.size == "quick":
+            settings["num_hidden_layers"] = _QUICK_LAYERS
+        shared = {"tie_word_embeddings": True, "max_position_embeddings": 8192}
+        return AutoConfig.for_model(family, **settings, num_key_value_heads=key_heads, head_dim=dim, **shared)
+
+    @property
+    def attention(self) -> AttentionShape:
+        config, dim = self.model_config, self.model_config.head_dim
+        return AttentionShape(
+            config.num_attention_heads, config.num_key_value_heads, dim, dim, Scoring(dim**-0.5)
+        )
+
+    @property
+    def model_name(self) -> str:
+        if self._is_pretrained:
+            return SMOL
+        return f"{self._shape_name} shape, {self.model_config.num_hidden_layers} layers, random weights"
+
+    def new_model(self, attention: str) -> PreTrainedModel:
+        """In fp32, as master weights are."""
+        if self._is_pretrained:
+            return AutoModelForCausalLM.from_pretrained(
+                SMOL, dtype=torch.float32, attn_implementation=attention
+            )
+        torch.manual_seed(0)
+        config = type(self.model_config).from_dict(self.model_config.to_dict())
+        with self.device:
+            return AutoModelForCausalLM.from_config(config, attn_implementation=attention).eval()
+
+    def workload(self, name: str) -> Workload:
+        workload = WORKLOADS[name]
+        if self.size == "smoke":
+            return replace(workload, reply=workload.reply // 16 + 1, reflection=workload.reflection // 16)
+        return replace(workload, groups=_GPU_GROUPS) if self.on_gpu else workload
+
+    def config(self, workload: Workload) -> Config:
+        """Beside Adam's state for 4B weights, one GPU has room only for recomputed layers."""
+        return workload.config(gradient_checkpointing=self.on_gpu and self.size == "full")
+
+    def normal(self, *shape: int) -> torch.Tensor:
+        return torch.randn(shape, device=self.device).to(self.dtype)
+
+    @property
+    def _is_pretrained(self) -> bool:
+        return self.size == "full" and not self.on_gpu
+
+    @property
+    def _shape_name(self) -> str:
+        return "toy" if self.size == "smoke" else "Qwen3-4B" if self.on_gpu else "SmolLM2-135M"

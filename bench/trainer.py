@@ -1,0 +1,33 @@
+"""Our side of the iteration benchmarks: the product's sampler, credit and learner."""
+
+import warnings
+from typing import Any
+
+from bench.setting import Setting
+from bench.workloads import Workload
+from mage_fast.credit.advantages import CreditedRow, assign_credit
+from mage_fast.model.check import checked_policy
+from mage_fast.runs.agent import choose_policy_kernels, start_sampler
+from mage_fast.sampler.requests import Sampling
+from mage_fast.update.learner import Learner
+
+
+class Trainer:
+    def __init__(self, setting: Setting, workload: Workload, **replaced_kernels: Any) -> None:
+        self.config, model = setting.config(workload), setting.new_model("eager")
+        self.policy = checked_policy(model, model.config.vocab_size, self.config.max_context_tokens)
+        choose_policy_kernels(self.policy, self.config, warnings.warn)
+        self.policy.kernels = self.policy.kernels._replace(**replaced_kernels)
+        self.sampler = start_sampler(self.policy, self.config, frozenset(), warnings.warn)
+        self.learner = Learner(self.policy, self.config)
+
+    def roll_out(self, workload: Workload) -> list[CreditedRow]:
+        trials = self.sampler.run(workload.trials(), Sampling())
+        self.sampler.release_memory()
+        return assign_credit(trials, self.config, self.policy.kernels.group_normalise)
+
+    def update(self, rows: list[CreditedRow]) -> None:
+        stats = self.learner.update(rows, iteration=1)
+        self.sampler.weights_changed()
+        if stats.skipped_steps or not stats.grad_norm:
+            raise RuntimeError(f"the step did not happen: {stats}")

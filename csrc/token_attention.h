@@ -1,0 +1,130 @@
+// Attention of one new token. It has too few queries to fill a tile's lanes, so here they run along `dim`.
+#pragma once
+
+#include <vector>
+
+#include "kernels.h"
+#include "simd.h"
+
+namespace mage {
+
+class TokenAttention {
+ public:
+  TokenAttention(Heads query, Heads key, Heads value, Scoring scoring)
+      : query_(query), key_(key), value_(value), scoring_(scoring), group_(query.heads / key.heads) {}
+
+  bool fits() const { return key_.dim % kLanes == 0 && value_.dim % (2 * kLanes) == 0; }
+
+  void attend(int64_t token, int64_t key_head, const int32_t* pages, int64_t count, Heads out) {
+    const int64_t pitch = round_up(count, kLanes);
+    scores_.resize(kHeads * pitch);
+    for (int64_t done = 0; done < group_;) {
+      const int64_t heads = ceil_div(group_ - done, ceil_div(group_ - done, kHeads));
+      const Job job{token, key_head, key_head * group_ + done, pages, count, pitch};
+      heads == 3 ? attend<3>(job, out) : heads == 2 ? attend<2>(job, out) : attend<1>(job, out);
+      done += heads;
+    }
+  }
+
+ private:
+  // 3 heads by 4 keys, or by 4 vectors of a value, fill AVX2's registers.
+  static constexpr int64_t kHeads = 3, kKeys = 4;
+  static constexpr int64_t kAhead = 8;       // pages lie anywhere, so the hardware cannot guess the next
+  static constexpr int64_t kValueRun = 32;   // these values stay in L1 for all of `dim`
+  static constexpr int64_t kLineFloats = 16;
+
+  struct Job {
+    int64_t token, key_head, first_head;
+    const int32_t* pages;
+    int64_t count, pitch;
+  };
+
+  template <int Count>
+  void attend(Job job, Heads out) {
+    for (int64_t k = 0; k < job.count; k += kKeys) score<Count>(job, k);
+    for (int h = 0; h < Count; ++h) {
+      softmax(&scores_[h * job.pitch], job.count);
+      std::fill_n(out.at(job.token, job.first_head + h), value_.dim, 0.0f);
+    }
+    for (int64_t k = 0; k < job.count; k += kValueRun) {
+      int64_t d = 0;
+      for (; d + 4 * kLanes <= value_.dim; d += 4 * kLanes) add_values<Count, 4>(job, k, d, out);
+      if (d < value_.dim) add_values<Count, 2>(job, k, d, out);
+    }
+  }
+
+  template <int Count>
+  void score(Job job, int64_t first) {
+    const float* keys[kKeys];
+    for (int64_t k = 0; k < kKeys; ++k) {
+      keys[k] = row(key_, job, first + k);
+      const float *key = row(key_, job, first + k + kAhead), *value = row(value_, job, first + k);
+      for (int64_t d = 0; d < key_.dim; d += kLineFloats) __builtin_prefetch(key + d);
+      for (int64_t d = 0; d < value_.dim; d += kLineFloats) __builtin_prefetch(value + d, 0, 2);
+    }
+    const float* query = query_.at(job.token, job.first_head);
+    Floats sums[Count][kKeys] = {};
+    for (int64_t d = 0; d < key_.dim; d += kLanes) {
+#pragma GCC unroll 4
+      for (int k = 0; k < kKeys; ++k) {
+        const Floats key = load(keys[k] + d);
+#pragma GCC unroll 3
+        for (int h = 0; h < Count; ++h) sums[h][k] += key * load(query + h * query_.head_stride + d);
+      }
+    }
+#pragma GCC unroll 3
+    for (int h = 0; h < Count; ++h) {
+      const Four scores = sum_lanes(sums[h][0], sums[h][1], sums[h][2], sums[h][3]);
+      std::memcpy(&scores_[h * job.pitch + first], &scores, sizeof scores);
+    }
+  }
+
+  template <int Count, int Vectors>
+  void add_values(Job job, int64_t first, int64_t d, Heads out) const {
+    Floats sums[Count][Vectors] = {};
+    for (int64_t k = first; k < std::min(first + kValueRun, job.count); ++k) {
+      const float* value = value_.at(job.pages[k], job.key_head) + d;
+#pragma GCC unroll 4
+      for (int v = 0; v < Vectors; ++v) {
+        const Floats part = load(value + v * kLanes);
+#pragma GCC unroll 3
+        for (int h = 0; h < Count; ++h) sums[h][v] += scores_[h * job.pitch + k] * part;
+      }
+    }
+#pragma GCC unroll 3
+    for (int h = 0; h < Count; ++h) {
+      float* total = out.at(job.token, job.first_head + h) + d;
+#pragma GCC unroll 4
+      for (int v = 0; v < Vectors; ++v) store(total + v * kLanes, load(total + v * kLanes) + sums[h][v]);
+    }
+  }
+
+  // Past the end, the last page stands in.
+  static const float* row(const Heads& pool, const Job& job, int64_t k) {
+    return pool.at(job.pages[std::min(k, job.count - 1)], job.key_head);
+  }
+
+  void softmax(float* scores, int64_t count) const {
+    const Scoring scoring = scoring_;
+    for (int64_t k = 0; k < count; k += kLanes)
+      store(scores + k, soft_cap(load(scores + k) * scoring.scale, scoring.softcap));
+    std::fill(scores + count, scores + round_up(count, kLanes), kMasked);
+    Floats largest = splat(kMasked), sum = {};
+    for (int64_t k = 0; k < count; k += kLanes) largest = max(largest, load(scores + k));
+    const float shift = max_lane(largest);
+    for (int64_t k = 0; k < count; k += kLanes) {
+      const Floats weight = exp(load(scores + k) - shift);
+      store(scores + k, weight);
+      sum += weight;
+    }
+    const float share = 1 / sum_lanes(sum);
+    for (int64_t k = 0; k < count; k += kLanes) store(scores + k, load(scores + k) * share);
+  }
+
+  const Heads query_, key_, value_;
+  const Scoring scoring_;
+  const int64_t group_;
+  std::vector<float> scores_;  // [head, key]
+};
+
+}  // namespace mage
