@@ -22,7 +22,7 @@ _SHAPES = {  # the family, _SIZES, key heads, head size
     "Qwen3-4B": ("qwen3", (151936, 2560, 9728, 36, 32), 8, 128),
     "toy": ("llama", (1024, 64, 128, 1, 4), 2, 16),
 }
-_QUICK_LAYERS = 2
+_QUICK_SHARE = 0.1  # of the layers and of the vocabulary alike, so that each part keeps its share of the time
 _GPU_GROUPS = 16
 
 
@@ -55,7 +55,8 @@ class Setting:
         family, sizes, key_heads, dim = _SHAPES[self._shape_name]
         settings: dict[str, Any] = dict(zip(_SIZES, sizes, strict=True))
         if self.size == "quick":
-            settings["num_hidden_layers"] = _QUICK_LAYERS
+            layers = round(_QUICK_SHARE * sizes[3])
+            settings |= {"num_hidden_layers": layers, "vocab_size": sizes[0] * layers // sizes[3] // 16 * 16}
         shared = {"tie_word_embeddings": True, "max_position_embeddings": 8192}
         return AutoConfig.for_model(family, **settings, num_key_value_heads=key_heads, head_dim=dim, **shared)
 
@@ -70,7 +71,9 @@ class Setting:
     def model_name(self) -> str:
         if self._is_pretrained:
             return SMOL
-        return f"{self._shape_name} shape, {self.model_config.num_hidden_layers} layers, random weights"
+        config = self.model_config
+        cut = f"{config.num_hidden_layers} layers, vocabulary {config.vocab_size:,}"
+        return f"{self._shape_name} shape with {cut}, random weights"
 
     def new_model(self, attention: str) -> PreTrainedModel:
         """In fp32, as master weights are."""
@@ -92,6 +95,14 @@ class Setting:
     def config(self, workload: Workload) -> Config:
         """Beside Adam's state for 4B weights, one GPU has room only for recomputed layers."""
         return workload.config(gradient_checkpointing=self.on_gpu and self.size == "full")
+
+    @property
+    def cache_tokens(self) -> int:
+        """What a rival may cache at once. Beside 4B weights and Adam's state, that is about 15 GiB."""
+        return 110_000 if self.on_gpu and self.size == "full" else 2**30
+
+    def rounds(self, full: int) -> int:
+        return 1 if self.size == "smoke" else full
 
     def normal(self, *shape: int) -> torch.Tensor:
         return torch.randn(shape, device=self.device).to(self.dtype)

@@ -1,8 +1,13 @@
 """Our side of the iteration benchmarks: the product's sampler, credit and learner."""
 
 import warnings
+from bisect import bisect
+from collections.abc import Callable
 from typing import Any
 
+from bench.costs import sequences
+from bench.measure import now, seconds_of
+from bench.race import Phases, Run
 from bench.setting import Setting
 from bench.workloads import Workload
 from mage_fast.credit.advantages import CreditedRow, assign_credit
@@ -10,6 +15,7 @@ from mage_fast.model.check import checked_policy
 from mage_fast.runs.agent import choose_policy_kernels, start_sampler
 from mage_fast.sampler.requests import Sampling
 from mage_fast.update.learner import Learner
+from mage_fast.update.tree import count_distinct_tokens
 
 
 class Trainer:
@@ -26,8 +32,33 @@ class Trainer:
         self.sampler.release_memory()
         return assign_credit(trials, self.config, self.policy.kernels.group_normalise)
 
+    def one_micro_batch(self, rows: list[CreditedRow]) -> list[CreditedRow]:
+        budget = self.config.micro_batch_tokens
+        fitting = bisect(
+            range(1, len(rows) + 1), budget, key=lambda n: count_distinct_tokens(sequences(rows[:n]))
+        )
+        return rows[: max(fitting, 1)]
+
     def update(self, rows: list[CreditedRow]) -> None:
         stats = self.learner.update(rows, iteration=1)
         self.sampler.weights_changed()
         if stats.skipped_steps or not stats.grad_norm:
             raise RuntimeError(f"the step did not happen: {stats}")
+
+
+def iterating(build: Callable[[], Any], workload: Workload) -> Run:
+    """Warms a trainer up, and returns one timed iteration. It serves the flat loop too."""
+    trainer = build()
+    trainer.roll_out(workload.briefly())
+    trainer.update(trainer.one_micro_batch(workload.made_up_rows()))  # makes Adam's state, and grows the heap
+
+    def run() -> Phases:
+        started = now()
+        rows = trainer.roll_out(workload)
+        return Phases(rollout=now() - started, update=seconds_of(lambda: trainer.update(rows)))
+
+    return run
+
+
+def ours(setting: Setting, workload: Workload, **replaced_kernels: Any) -> Run:
+    return iterating(lambda: Trainer(setting, workload, **replaced_kernels), workload)

@@ -5,12 +5,15 @@ counts are exactly the stated ones, and any sampled reply reads as a valid actio
 """
 
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from itertools import count
 from typing import Any
 
 from mage_fast import Split, Step
+from mage_fast.credit.advantages import CreditedRow, assign_credit
 from mage_fast.envs.loading import EnvSpec, Task
+from mage_fast.sampler.requests import Reply, Request
 from mage_fast.settings.config import Config
 from mage_fast.tokens import Tokens
 from mage_fast.trials.chat import ChatFormat
@@ -60,6 +63,29 @@ class Workload:
             for seed in range(group * GROUP_SIZE, (group + 1) * GROUP_SIZE):
                 yield self._with_lengths(play_trial(env, _CHAT, config, Task(group, "train"), group, seed))
 
+    def made_up_rows(self) -> list[CreditedRow]:
+        """The rows of an iteration, with random replies in place of a model's."""
+        numbers = count()
+
+        def answer(requests: list[Request]) -> list[Reply]:
+            replies = [random_tokens(request.max_tokens, str(next(numbers))) for request in requests]
+            return [Reply(ids, (-5.0,) * len(ids), None, False) for ids in replies]
+
+        return assign_credit(self.play_in_step(answer), self.config(), "reference")
+
+    def play_in_step(self, answer: Callable[[list[Request]], list[Reply]]) -> list[Trial]:
+        """All trials ask at once, and here they all end at once too."""
+        trials, results = list(self.trials()), []
+        requests = [next(trial) for trial in trials]
+        while requests:
+            replies, requests = answer(requests), []
+            for trial, reply in zip(trials, replies, strict=True):
+                try:
+                    requests.append(trial.send(reply))
+                except StopIteration as end:
+                    results.append(end.value)
+        return results
+
     def briefly(self) -> "Workload":
         """The same kinds of step, for warming up."""
         return replace(self, episodes=min(self.episodes, 2), turns=1, reply=2, reflection=2)
@@ -88,8 +114,8 @@ WORKLOADS = {
 }
 
 
-def random_tokens(count: int, seed: str) -> Tokens:
-    return tuple(random.Random(seed).choices(range(_PROMPT_VOCABULARY), k=count))
+def random_tokens(length: int, seed: str) -> Tokens:
+    return tuple(random.Random(seed).choices(range(_PROMPT_VOCABULARY), k=length))
 
 
 def _as_text(ids: Tokens) -> str:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -9,6 +10,7 @@ from torch import Tensor
 from mage_fast.errors import UsageError
 from mage_fast.model.device import memory_for
 from mage_kernels.attention import AttentionShape
+from mage_kernels.backend import Kernels
 
 GIB = 2**30
 _CPU_BYTES = 4 * GIB
@@ -32,15 +34,15 @@ class KeyValueCache:
         self,
         calls: Sequence[AttentionShape],
         width: int,
-        dtype: torch.dtype,
+        kernels: Kernels,
         device: torch.device,
         budget_gb: float,
         max_context: int,
     ) -> None:
-        self._calls, self._width, self._dtype, self.device = calls, width, dtype, device
+        self._calls, self._width, self._kernels, self.device = calls, width, kernels, device
         self._budget_gb, self.max_context = budget_gb, max_context
         numbers = width + sum(call.key_heads * (call.key_dim + call.value_dim) for call in calls)
-        self._page_bytes = dtype.itemsize * numbers
+        self._page_bytes = kernels.dtype.itemsize * numbers
         self.layers: list[tuple[Tensor, Tensor]] = []
         self.hidden, self.capacity, self.is_worth_releasing = torch.empty(0), 0, False
 
@@ -50,8 +52,13 @@ class KeyValueCache:
         size = pages * self._page_bytes
         remedy = "--kv-cache-gb" if pages > self.max_context + 1 else "--max-context-tokens"
 
-        def pool(*shape: int) -> Tensor:
-            return torch.empty(pages, *shape, dtype=self._dtype, device=self.device)
+        empty = partial(torch.empty, dtype=self._kernels.dtype, device=self.device)
+
+        def pool(heads: int, dim: int) -> Tensor:
+            if self._kernels.paged_attention == "native":
+                # It reads one head at a time, and a CPU would fetch the neighbouring heads' bytes too.
+                return empty(heads, pages, dim).transpose(0, 1)
+            return empty(pages, heads, dim)
 
         with memory_for(f"a cache of {size / GIB:.3g} GiB", f"lower {remedy}"):
             self.layers = [
@@ -59,7 +66,7 @@ class KeyValueCache:
                 for call in self._calls
             ]
             # Kept so that a trial which reaches a cached token can sample from it without computing it again.
-            self.hidden = pool(self._width)
+            self.hidden = empty(pages, self._width)
         self.capacity, self.is_worth_releasing = pages - 1, free is not None and size > _WORTH_RELEASING
 
     def release(self) -> None:

@@ -30,7 +30,7 @@ class InferenceModel:
         with memory_for("the sampler's copy of the weights", "choose a smaller --model"):
             self._copy = InferenceCopy(policy)
         shape = probe_attention(policy), policy.head.in_features
-        self.cache = KeyValueCache(*shape, self._kernels.dtype, policy.device, cache_gb, max_context)
+        self.cache = KeyValueCache(*shape, self._kernels, policy.device, cache_gb, max_context)
         self._forward = partial(_forward, self._copy.decoder, self._kernels, self.cache)
         self._graphs: DecodeGraphs | None = None
 

@@ -25,7 +25,10 @@ def reference_head_loss(hidden: Tensor, head: Head, targets: Targets, objective:
     all_logp = _all_logprobs(hidden, head, targets)
     logp = all_logp[targets.row, targets.column]
     entropy = -(all_logp.exp() * all_logp.masked_fill(all_logp == -torch.inf, 0)).sum(-1)[targets.row]
+    return loss_of_logprobs(logp, entropy, objective)
 
+
+def loss_of_logprobs(logp: Tensor, entropy: Tensor, objective: Objective) -> HeadLoss:
     advantage = objective.advantage
     if objective.old_logp is None:
         policy = -advantage * logp

@@ -1,0 +1,49 @@
+import json
+from pathlib import Path
+
+import pytest
+import transformers
+
+from bench.race import run_race
+from bench.results import LATEST, describe_run, table
+from bench.setting import Setting
+
+RACES = {}
+
+
+def pytest_addoption(parser):
+    parser.addoption("--full", action="store_true", help="the stated models, as in the published figures")
+    parser.addoption("--smoke", action="store_true", help="once each at a toy size, to see that they run")
+    parser.addoption("--results", type=Path, default=LATEST, metavar="FILE", help="where the JSON goes")
+
+
+def chosen_setting(config):
+    return Setting.here(
+        "full" if config.getoption("full") else "smoke" if config.getoption("smoke") else "quick"
+    )
+
+
+@pytest.fixture(scope="session")
+def setting(pytestconfig):
+    transformers.logging.disable_progress_bar()
+    return chosen_setting(pytestconfig)
+
+
+@pytest.fixture
+def race(benchmark, setting):
+    def run(name, contenders, work, rounds=9):
+        benchmark.group = name.partition(":")[0]
+        RACES[name] = run_race(benchmark, setting, contenders, work, rounds)
+        benchmark.extra_info.update(RACES[name])
+
+    return run
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_terminal_summary(terminalreporter, config):
+    if RACES:
+        results, path = describe_run(chosen_setting(config)) | {"races": RACES}, config.getoption("results")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(json.dumps(results, indent=1) + "\n")
+        terminalreporter.section("beside the rivals")
+        terminalreporter.write_line(f"{table(results)}\n\nSaved in {path}")

@@ -1,0 +1,48 @@
+"""The matrix FLOPs and bytes that the model's work cannot avoid."""
+
+from collections.abc import Sequence
+
+from bench.race import Work
+from bench.setting import Setting
+from mage_fast.credit.advantages import CreditedRow
+from mage_fast.tokens import Tokens
+from mage_fast.update.tree import Subtree, split_into_trees
+
+PASSES = 4  # the rollout's forward pass, the update's, and a backward pass that costs two
+
+
+def sequences(rows: Sequence[CreditedRow]) -> list[Tokens]:
+    return [credited.row.prompt + credited.row.reply.ids for credited in rows]
+
+
+def whole_tree(rows: Sequence[CreditedRow]) -> Subtree:
+    return next(split_into_trees(sequences(rows), budget=2**31))
+
+
+def layer_weights(setting: Setting) -> int:
+    config, shape = setting.model_config, setting.attention
+    attention = 2 * (shape.heads + shape.key_heads) * shape.key_dim
+    return config.num_hidden_layers * config.hidden_size * (attention + 3 * config.intermediate_size)
+
+
+def head_weights(setting: Setting) -> int:
+    return setting.model_config.vocab_size * setting.model_config.hidden_size
+
+
+def attention_flops(setting: Setting, depths: Sequence[int]) -> int:
+    """Of one layer's forward pass."""
+    return 4 * setting.attention.heads * setting.attention.key_dim * (sum(depths) + len(depths))
+
+
+def cached_bytes(setting: Setting, tokens: int) -> int:
+    """In one layer."""
+    return 2 * tokens * setting.attention.key_heads * setting.attention.key_dim * setting.dtype.itemsize
+
+
+def iteration_work(setting: Setting, rows: Sequence[CreditedRow], with_attention: bool = False) -> Work:
+    """Its tokens are the sampled ones, which every trainer must produce and train on."""
+    tree, sampled = whole_tree(rows), sum(len(credited.row.reply.ids) for credited in rows)
+    flops = 2 * (layer_weights(setting) * len(tree.tokens) + head_weights(setting) * sampled)
+    if with_attention:
+        flops += setting.model_config.num_hidden_layers * attention_flops(setting, tree.depths)
+    return Work(sampled, PASSES * flops)

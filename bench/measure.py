@@ -1,0 +1,75 @@
+"""Clocks and memory gauges, and the machine's own limits."""
+
+import contextlib
+import ctypes
+import gc
+import re
+import time
+from collections.abc import Callable
+from pathlib import Path
+from statistics import median
+from typing import NamedTuple
+
+import torch
+
+from bench.setting import Setting
+
+
+class Rates(NamedTuple):
+    flops: float  # of a large matrix product, a second
+    bytes: float  # read from memory, a second
+
+
+def now() -> float:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def seconds_of(work: Callable[[], object]) -> float:
+    started = now()
+    work()
+    return now() - started
+
+
+def machine_rates(setting: Setting) -> Rates:
+    side, floats = (
+        (256, 2**20) if setting.size == "smoke" else (8192, 2**29) if setting.on_gpu else (2048, 2**27)
+    )
+    a, b, out = setting.normal(3, side, side)
+    memory = torch.ones(floats, device=setting.device)
+
+    def typical(work: Callable[[], object]) -> float:
+        work()
+        return median(seconds_of(work) for _ in range(5))
+
+    return Rates(
+        2 * side**3 / typical(lambda: torch.mm(a, b.T, out=out)), memory.nbytes / typical(memory.sum)
+    )
+
+
+class PeakMemory:
+    """The most in use since this was made, above what was in use then. Unknown on a CPU outside Linux."""
+
+    def __init__(self, on_gpu: bool) -> None:
+        self._on_gpu, self._start = on_gpu, None
+        gc.collect()
+        if on_gpu:
+            torch.cuda.empty_cache()
+            torch.cuda.reset_peak_memory_stats()
+            self._start = torch.cuda.memory_allocated()
+            return
+        with contextlib.suppress(OSError, AttributeError, TypeError):
+            ctypes.CDLL(None).malloc_trim(0)
+            Path("/proc/self/clear_refs").write_text("5")  # restarts the high-water mark
+            self._start = _status_bytes("VmRSS")
+
+    def bytes(self) -> int | None:
+        if self._start is None:
+            return None
+        return (torch.cuda.max_memory_allocated() if self._on_gpu else _status_bytes("VmHWM")) - self._start
+
+
+def _status_bytes(name: str) -> int:
+    (kilobytes,) = re.findall(rf"{name}:\s+(\d+)", Path("/proc/self/status").read_text())
+    return 1024 * int(kilobytes)

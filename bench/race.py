@@ -1,0 +1,129 @@
+"""Times ours beside its rivals, taking turns, so that a machine's drift falls on them all."""
+
+import importlib.util
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from statistics import median
+from typing import Any, NamedTuple
+
+import torch
+
+from bench.measure import PeakMemory, Rates, machine_rates, now
+from bench.setting import Setting
+
+OURS = "mage_fast"
+
+
+class Work(NamedTuple):
+    """What is done, and the least that it must cost."""
+
+    tokens: int
+    flops: float = 0.0
+    bytes: float = 0.0
+
+    def floor(self, rates: Rates) -> float:
+        return max(self.flops / rates.flops, self.bytes / rates.bytes)
+
+
+class Phases(dict[str, float]):
+    """Seconds by phase. A run that returns these is timed by their sum."""
+
+
+Run = Callable[[], object]
+
+
+@dataclass(frozen=True)
+class Contender:
+    name: str
+    prepare: Callable[
+        [], Run
+    ]  # builds and warms up, afresh for each round: two trainers may not fit together
+    skipped: str | None = None  # the reason
+    work: Work | None = None  # if not the race's
+
+
+def kernel(name: str, run: Run, skipped: str | None = None, work: Work | None = None) -> Contender:
+    def prepare() -> Run:
+        run()
+        return run
+
+    return Contender(name, prepare, skipped, work)
+
+
+def unless_installed(module: str) -> str | None:
+    return None if importlib.util.find_spec(module) else f"{module} is not installed"
+
+
+@dataclass
+class _Lane:
+    contender: Contender
+    on_gpu: bool
+    skipped: str | None
+    rounds: list[Phases] = field(default_factory=list)
+    peaks: list[int] = field(default_factory=list)
+
+    def prepare(self) -> None:
+        self._memory = PeakMemory(self.on_gpu)
+        self._run = self.contender.prepare()
+
+    def run(self) -> None:
+        started = now()
+        result = self._run()
+        seconds = now() - started
+        self.rounds.append(result if isinstance(result, Phases) else Phases(all=seconds))
+
+    def finish(self) -> None:
+        del self._run
+        if (peak := self._memory.bytes()) is not None:
+            self.peaks.append(peak)
+
+    def play_round(self) -> None:
+        try:
+            if not self.skipped:
+                self.prepare()
+                self.run()
+                self.finish()
+        except torch.OutOfMemoryError:
+            self.skipped = "out of memory"
+            vars(self).pop("_run", None)
+
+    def result(self, work: Work, rates: Rates) -> dict[str, Any]:
+        if self.skipped:
+            return {"skipped": self.skipped}
+        times = [sum(phases.values()) for phases in self.rounds]
+        seconds, work = median(times), self.contender.work or work
+        return {
+            "seconds": seconds,
+            "range": [min(times), max(times)],
+            "phases": {
+                name: median(p[name] for p in self.rounds) for name in self.rounds[0] if name != "all"
+            },
+            "tokens_per_second": work.tokens / seconds,
+            "peak_bytes": max(self.peaks, default=None),
+            "share_of_floor": work.floor(rates) / seconds or None,
+        }
+
+
+def run_race(
+    benchmark: Any, setting: Setting, contenders: Sequence[Contender], work: Work, rounds: int
+) -> dict[str, Any]:
+    """The first contender is ours, and the one that pytest-benchmark times. Ratios are to its time."""
+    ours, *rivals = lanes = [_Lane(contender, setting.on_gpu, contender.skipped) for contender in contenders]
+    samples = []
+
+    def before_ours() -> None:
+        for rival in rivals:
+            rival.play_round()
+        if len(samples) < 3:
+            samples.append(machine_rates(setting))
+        ours.prepare()
+
+    rounds = setting.rounds(rounds)
+    benchmark.pedantic(ours.run, setup=before_ours, teardown=ours.finish, rounds=rounds)
+    samples.append(machine_rates(setting))
+    rates = Rates(*map(median, zip(*samples, strict=True)))
+    results = {lane.contender.name: lane.result(work, rates) for lane in lanes}
+    for result in results.values():
+        if "seconds" in result:
+            result["ratio"] = result["seconds"] / results[ours.contender.name]["seconds"]
+    return {"rounds": rounds, "rates": rates._asdict(), "contenders": results}

@@ -1,0 +1,1 @@
+"""What we are timed against, each at its best settings."""

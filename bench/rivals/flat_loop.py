@@ -1,0 +1,100 @@
+"""The papers' data flow, as we re-implemented it in plain transformers. It is not the authors' code.
+
+It calls `generate` once per turn, keeps one row per call, rescores the rows, and trains on micro-batches of
+rows sorted by length, with logits on the replies alone.
+"""
+
+import copy
+from collections.abc import Iterator
+from itertools import groupby
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig
+
+from bench.setting import Setting
+from bench.workloads import Workload
+from mage_fast.credit.advantages import CreditedRow, assign_credit
+from mage_fast.sampler.requests import Reply, Request
+from mage_kernels.head import Objective
+from mage_kernels.head.reference import loss_of_logprobs
+
+Batch = list[CreditedRow]
+
+
+def generate(model: Any, prompts: Tensor, length: int, **options: Any) -> Tensor:
+    """Plain sampling of exactly `length` tokens."""
+    model.generation_config = GenerationConfig(do_sample=True, top_k=0, pad_token_id=0)
+    mask = torch.ones_like(prompts)
+    return model.generate(prompts, attention_mask=mask, max_new_tokens=length, **options)[
+        :, prompts.shape[1] :
+    ]
+
+
+class FlatLoop:
+    def __init__(self, setting: Setting, workload: Workload) -> None:
+        self._setting, self._config = setting, setting.config(workload)
+        self.model: Any = setting.new_model("sdpa")
+        self._sampler = self.model
+        if setting.dtype != torch.float32:
+            self._sampler = copy.deepcopy(self.model).to(setting.dtype)
+        if self._config.gradient_checkpointing:
+            self.model.gradient_checkpointing_enable()
+            self.model.train()
+        self._optimiser = torch.optim.AdamW(self.model.parameters(), self._config.lr, fused=True)
+
+    def roll_out(self, workload: Workload) -> list[CreditedRow]:
+        return assign_credit(workload.play_in_step(self._answer), self._config, "reference")
+
+    def one_micro_batch(self, rows: list[CreditedRow]) -> Batch:
+        return max(self._micro_batches(rows), key=lambda batch: len(batch) * sum(_lengths(batch[0])))
+
+    def update(self, rows: list[CreditedRow]) -> None:
+        self.backward(rows)
+        torch.nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
+        self._optimiser.step()
+        self._optimiser.zero_grad()
+        if self._sampler is not self.model:
+            self._sampler.load_state_dict(self.model.state_dict())
+
+    def backward(self, rows: list[CreditedRow]) -> None:
+        batches, tokens = list(self._micro_batches(rows)), sum(_lengths(row)[1] for row in rows)
+        with torch.no_grad():
+            old = [all_logp.gather(1, ids[:, None])[:, 0] for all_logp, ids in map(self._score, batches)]
+        for batch, old_logp in zip(batches, old, strict=True):
+            all_logp, ids = self._score(batch)
+            advantage = old_logp.new_tensor([row.advantage for row in batch]).repeat_interleave(
+                len(ids) // len(batch)
+            )
+            objective = Objective(advantage, torch.full_like(advantage, self._config.entropy_coef), old_logp)
+            entropy = -(all_logp.exp() * all_logp).sum(1)
+            result = loss_of_logprobs(all_logp.gather(1, ids[:, None])[:, 0], entropy, objective)
+            (result.loss / tokens).backward()
+
+    def _answer(self, requests: list[Request]) -> list[Reply]:
+        """In these workloads a turn's prompts are equally long, so nothing is padded."""
+        replies = []
+        room = self._setting.cache_tokens // (len(requests[0].prompt) + requests[0].max_tokens)
+        prompts = torch.tensor([request.prompt for request in requests], device=self._setting.device)
+        for part in prompts.tensor_split(-(-len(prompts) // room)):
+            replies += generate(self._sampler, part, requests[0].max_tokens).tolist()
+        return [Reply(tuple(ids), (0.0,) * len(ids), None, False) for ids in replies]
+
+    def _micro_batches(self, rows: list[CreditedRow]) -> Iterator[Batch]:
+        for lengths, alike in groupby(sorted(rows, key=_lengths), _lengths):
+            group, size = list(alike), max(1, self._config.micro_batch_tokens // sum(lengths))
+            parts = -(-len(group) // size)
+            yield from (group[part::parts] for part in range(parts))
+
+    def _score(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Log-probs at each reply token, [tokens, vocabulary], and the tokens that were sampled."""
+        device, dtype, reply = self._setting.device, self._setting.dtype, _lengths(batch[0])[1]
+        ids = torch.tensor([each.row.prompt + each.row.reply.ids for each in batch], device=device)
+        with torch.autocast(device.type, torch.bfloat16, enabled=dtype == torch.bfloat16):
+            logits = self.model(input_ids=ids[:, :-1], logits_to_keep=reply, use_cache=False).logits
+        return logits.flatten(0, 1).log_softmax(-1, dtype=torch.float32), ids[:, -reply:].flatten()
+
+
+def _lengths(credited: CreditedRow) -> tuple[int, int]:
+    return len(credited.row.prompt), len(credited.row.reply.ids)

@@ -1,0 +1,69 @@
+"""TRL's GRPOTrainer on a single-turn workload, with the same prompts and reply length."""
+
+import random
+import tempfile
+from typing import Any
+
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast, PrinterCallback, TrainerCallback
+
+from bench.measure import now
+from bench.race import Phases, Run
+from bench.setting import Setting
+from bench.workloads import GROUP_SIZE, Workload
+
+
+class _StepTimer(TrainerCallback):
+    """Leaves out the trainer's own setting up."""
+
+    def on_step_begin(self, *_: Any, **__: Any) -> None:
+        self._started = now()
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        self.seconds = now() - self._started
+
+
+def trl_grpo(setting: Setting, workload: Workload) -> Run:
+    from datasets import Dataset
+    from trl import GRPOConfig, GRPOTrainer
+
+    model, config = setting.new_model("sdpa"), setting.config(workload)
+    words = Tokenizer(models.WordLevel({f"w{i}": i for i in range(model.config.vocab_size)}, "w0"))
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    end = f"w{model.config.vocab_size - 1}"
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, eos_token=end, pad_token=end)
+    prompts = {credited.row.prompt for credited in workload.made_up_rows()}
+    texts = [" ".join(f"w{token}" for token in prompt) for prompt in sorted(prompts)]
+
+    def reward(completions: list[str], **_: Any) -> list[float]:
+        return [random.Random(text).random() for text in completions]
+
+    def step(reply: int, groups: int) -> Phases:
+        with tempfile.TemporaryDirectory() as folder:
+            arguments = GRPOConfig(
+                folder,
+                max_steps=1,
+                num_generations=GROUP_SIZE,
+                per_device_train_batch_size=GROUP_SIZE,
+                gradient_accumulation_steps=groups,
+                max_completion_length=reply,
+                generation_kwargs={"min_new_tokens": reply},
+                beta=0.0,
+                learning_rate=config.lr,
+                use_cpu=not setting.on_gpu,
+                bf16=setting.dtype.itemsize == 2,
+                gradient_checkpointing=config.gradient_checkpointing,
+                save_strategy="no",
+                report_to="none",
+                disable_tqdm=True,
+            )
+            timer, data = _StepTimer(), Dataset.from_dict({"prompt": texts[:groups]})
+            trainer = GRPOTrainer(
+                model, reward, arguments, data, processing_class=tokenizer, callbacks=[timer]
+            )
+            trainer.remove_callback(PrinterCallback)
+            trainer.train()
+        return Phases(all=timer.seconds)
+
+    step(2, 1)
+    return lambda: step(workload.reply, workload.groups)

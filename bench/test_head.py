@@ -1,0 +1,82 @@
+"""The head and its loss, forward and backward, with entropy and clipping."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+
+from bench.race import OURS, Work, kernel, unless_installed
+from mage_kernels.head import Head, Objective, Targets, head_loss
+from mage_kernels.head.reference import loss_of_logprobs
+from mage_kernels.logits import LogitTransform
+
+
+class Inputs:
+    def __init__(self, setting, times_the_rows=1):
+        sizes = (
+            (64, 32, 1024)
+            if setting.size == "smoke"
+            else (8192, 4096, 131072)
+            if setting.on_gpu
+            else (2048, 576, 49152)
+        )
+        rows, width, columns = times_the_rows * sizes[0], *sizes[1:]
+        self.hidden = setting.normal(rows, width).requires_grad_()
+        self.weight = (setting.normal(columns, width) / math.sqrt(width)).requires_grad_()
+        self.tokens = torch.randint(columns, (rows,), device=setting.device)
+        advantage, noise = setting.normal(2, rows).float()
+        self.objective = Objective(advantage, torch.full_like(noise, 0.001), noise - math.log(columns))
+        self.work, self._backend = Work(rows, 6 * rows * width * columns), setting.kernels.head
+        self._master = self.weight.detach().float().requires_grad_()
+
+    def gradients(self, loss):
+        return torch.autograd.grad(loss, (self.hidden, self.weight))
+
+    def ours(self):
+        """From fp32 master weights, and to an fp32 gradient, which no rival here does in 16 bits."""
+        targets = Targets(torch.arange(len(self.tokens), device=self.tokens.device), self.tokens)
+        head = Head(self._master, None, LogitTransform())
+        loss = head_loss(self.hidden, head, targets, self.objective, self._backend).loss
+        return torch.autograd.grad(loss, (self.hidden, self._master))
+
+    @torch.no_grad()
+    def bare_products(self):
+        logits = self.hidden @ self.weight.T
+        return logits @ self.weight, logits.T @ self.hidden
+
+    def plain_loss(self):
+        all_logp = (self.hidden @ self.weight.T).log_softmax(-1, dtype=torch.float32)
+        logp, entropy = all_logp.gather(1, self.tokens[:, None])[:, 0], -(all_logp.exp() * all_logp).sum(1)
+        return loss_of_logprobs(logp, entropy, self.objective).loss
+
+    def linear_cross_entropy(self):
+        """Per token, as clipping needs. It has no entropy."""
+        logp = -F.linear_cross_entropy(self.hidden, self.weight, self.tokens, reduction="none")
+        return self.gradients(loss_of_logprobs(logp.float(), torch.zeros_like(logp), self.objective).loss)
+
+    def liger(self):
+        """Plain cross-entropy: no entropy, no clipping."""
+        from liger_kernel.transformers import LigerFusedLinearCrossEntropyLoss
+
+        return self.gradients(LigerFusedLinearCrossEntropyLoss()(self.weight, self.hidden, self.tokens))
+
+
+def test_head(race, setting):
+    inputs = Inputs(setting)
+    compiled = torch.compile(inputs.plain_loss, backend="eager" if setting.size == "smoke" else "inductor")
+    too_old = None if hasattr(F, "linear_cross_entropy") else "not in this torch"
+    contenders = [
+        kernel(OURS, inputs.ours),
+        kernel("bare matrix products", inputs.bare_products),
+        kernel("eager torch", lambda: inputs.gradients(inputs.plain_loss())),
+        kernel("torch.compile", lambda: inputs.gradients(compiled())),
+        kernel("F.linear_cross_entropy", inputs.linear_cross_entropy, too_old),
+        kernel("Liger", inputs.liger, unless_installed("liger_kernel") if setting.on_gpu else "needs a GPU"),
+    ]
+    race("head", contenders, inputs.work, rounds=5 if setting.size == "full" else 2)
+
+
+def test_head_memory_stays_one_chunk(race, setting):
+    usual, larger = Inputs(setting), Inputs(setting, times_the_rows=4)
+    contenders = [kernel("as it is", usual.ours), kernel("4 times the rows", larger.ours, work=larger.work)]
+    race("growth: head", contenders, usual.work, rounds=1)

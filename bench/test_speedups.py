@@ -1,0 +1,63 @@
+"""What each speed-up is worth: an iteration with one of them turned off."""
+
+from itertools import count
+from unittest.mock import patch
+
+import pytest
+
+from bench.costs import iteration_work
+from bench.race import OURS, Contender
+from bench.trainer import ours
+from bench.workloads import WORKLOADS
+from mage_fast.sampler import engine
+from mage_fast.sampler.pages import PageTree
+from mage_fast.update import batches
+from mage_fast.update.tree import Subtree
+
+
+class UnsharedPages(PageTree):
+    _numbers = count()
+
+    def extend(self, table, tokens):
+        """Filed under numbers that no token has, the pages are never matched."""
+        super().extend(table, tuple(-2 - next(self._numbers) for _ in tokens))
+
+
+def side_by_side(sequences, budget):
+    """One row after another, with nothing merged."""
+    tree = Subtree()
+    for sequence in sequences:
+        if tree.tokens and len(tree.tokens) + len(sequence) > budget:
+            yield tree
+            tree = Subtree()
+        tree.paths[sequence] = [*range(len(tree.tokens), len(tree.tokens) + len(sequence))]
+        tree.tokens += sequence
+        tree.depths += range(len(sequence))
+    yield tree
+
+
+def patched(prepare, module, **replacements):
+    with patch.multiple(module, **replacements):
+        run = prepare()
+    return patch.multiple(module, **replacements)(run)
+
+
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_speedups(race, setting, name):
+    workload = setting.workload(name)
+
+    def with_kernels(*plain):
+        return lambda: ours(setting, workload, **dict.fromkeys(plain, "reference"))
+
+    no_reuse = {"PageTree": UnsharedPages, "shared_length": lambda a, b: 0}
+    contenders = [
+        Contender(OURS, with_kernels()),
+        Contender("no cache reuse", lambda: patched(with_kernels(), engine, **no_reuse)),
+        Contender("no tree update", lambda: patched(with_kernels(), batches, split_into_trees=side_by_side)),
+        Contender("no fused head", with_kernels("head")),
+        Contender("no attention kernels", with_kernels("tree_attention", "paged_attention")),
+        Contender(
+            "no packed, fused layers", with_kernels("packed_linear"), "CPU only" if setting.on_gpu else None
+        ),
+    ]
+    race(f"speed-ups: {name}", contenders, iteration_work(setting, workload.made_up_rows()), rounds=1)
