@@ -35,7 +35,7 @@ foreach(name IN LISTS MAGE_INSTRUCTION_SETS)
   target_compile_definitions(${module} PRIVATE MAGE_MODULE=${module})
   # No -ffast-math: masks are -inf, and a NaN must reach the check that skips the step.
   target_compile_options(${module} PRIVATE
-    ${flags_${name}} -ffp-contract=fast -fno-math-errno -Wall -Wextra -Wno-unknown-pragmas)
+    ${flags_${name}} -ffp-contract=fast -fno-math-errno -fopenmp-simd -Wall -Wextra -Wno-unknown-pragmas)
   if(OpenMP_CXX_FOUND)
     target_link_libraries(${module} PRIVATE OpenMP::OpenMP_CXX)
   endif()

@@ -6,6 +6,7 @@ import gc
 import re
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
@@ -34,18 +35,18 @@ def seconds_of(work: Callable[[], object]) -> float:
 
 def machine_rates(setting: Setting) -> Rates:
     side, floats = (
-        (256, 2**20) if setting.size == "smoke" else (8192, 2**29) if setting.on_gpu else (2048, 2**27)
+        (256, 2**20) if setting.size == "smoke" else (8192, 2**29) if setting.on_gpu else (2304, 2**27)
     )
     a, b, out = setting.normal(3, side, side)
     memory = torch.ones(floats, device=setting.device)
 
     def typical(work: Callable[[], object]) -> float:
         work()
-        return median(seconds_of(work) for _ in range(5))
+        return median(seconds_of(work) for _ in range(3))
 
-    return Rates(
-        2 * side**3 / typical(lambda: torch.mm(a, b.T, out=out)), memory.nbytes / typical(memory.sum)
-    )
+    # The best of the three layouts that training uses, since a slow one would flatter us.
+    fastest = min(typical(partial(torch.mm, *pair, out=out)) for pair in ((a, b), (a, b.T), (a.T, b)))
+    return Rates(2 * side**3 / fastest, memory.nbytes / typical(memory.sum))
 
 
 class PeakMemory:

@@ -114,7 +114,7 @@ def run_race(
     def before_ours() -> None:
         for rival in rivals:
             rival.play_round()
-        if len(samples) < 3:
+        if len(samples) < 3:  # a kernel's many short rounds need no more
             samples.append(machine_rates(setting))
         ours.prepare()
 

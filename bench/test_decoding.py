@@ -21,8 +21,13 @@ def our_sampler(setting, batch, steps):
     def reply(first_token, length):
         yield Request((*PREFIX, first_token), first_token, 0, length)
 
-    sampler.run((reply(batch + token, 3) for token in range(batch)), Sampling())
-    return lambda: sampler.run((reply(token, steps) for token in range(batch)), Sampling())
+    def run():
+        sampler.run((reply(token, steps) for token in range(batch)), Sampling())
+
+    run()
+    sampler.weights_changed()
+    sampler.run([reply(batch, 1)], Sampling())
+    return run
 
 
 @torch.no_grad()
@@ -43,7 +48,7 @@ def transformers_generate(setting, batch, steps):
 
 @pytest.mark.parametrize("batch", [16, 64])
 def test_decoding(race, setting, batch, tmp_path):
-    steps = 4 if setting.size == "smoke" else 32
+    steps = 4 if setting.size == "smoke" else 16
     weights = layer_weights(setting) + head_weights(setting)
     cached = setting.model_config.num_hidden_layers * cached_bytes(setting, len(PREFIX) + batch * steps // 2)
     work = Work(

@@ -56,9 +56,9 @@ class Inputs:
 
     def liger(self):
         """Plain cross-entropy: no entropy, no clipping."""
-        from liger_kernel.transformers import LigerFusedLinearCrossEntropyLoss
+        from liger_kernel.transformers.functional import liger_fused_linear_cross_entropy as loss
 
-        return self.gradients(LigerFusedLinearCrossEntropyLoss()(self.weight, self.hidden, self.tokens))
+        return self.gradients(loss(self.hidden, self.weight, self.tokens, chunk_mem_const=16))  # 4,096 rows
 
 
 def test_head(race, setting):
@@ -73,10 +73,10 @@ def test_head(race, setting):
         kernel("F.linear_cross_entropy", inputs.linear_cross_entropy, too_old),
         kernel("Liger", inputs.liger, unless_installed("liger_kernel") if setting.on_gpu else "needs a GPU"),
     ]
-    race("head", contenders, inputs.work, rounds=5 if setting.size == "full" else 2)
+    race("head", contenders, inputs.work, rounds=3 if setting.size == "full" else 1)
 
 
 def test_head_memory_stays_one_chunk(race, setting):
-    usual, larger = Inputs(setting), Inputs(setting, times_the_rows=4)
-    contenders = [kernel("as it is", usual.ours), kernel("4 times the rows", larger.ours, work=larger.work)]
+    usual, larger = Inputs(setting), Inputs(setting, times_the_rows=2)
+    contenders = [kernel("as it is", usual.ours), kernel("twice the rows", larger.ours, work=larger.work)]
     race("growth: head", contenders, usual.work, rounds=1)

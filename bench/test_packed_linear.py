@@ -10,7 +10,7 @@ from mage_kernels.packed_linear import PackedWeight
 
 @pytest.mark.parametrize("rows", [8, 64])
 def test_packed_linear(race, setting, rows):
-    if setting.kernels.packed_linear != "native":
+    if setting.kernels.layers != "native":
         pytest.skip("a CPU kernel")
     x, weight = torch.randn(rows, 576), torch.randn(1024 if setting.size == "smoke" else 49152, 576)
     packed = PackedWeight(weight)

@@ -23,6 +23,9 @@ class UnsharedPages(PageTree):
         super().extend(table, tuple(-2 - next(self._numbers) for _ in tokens))
 
 
+NO_REUSE = {"PageTree": UnsharedPages, "shared_length": lambda a, b: 0}
+
+
 def side_by_side(sequences, budget):
     """One row after another, with nothing merged."""
     tree = Subtree()
@@ -49,15 +52,12 @@ def test_speedups(race, setting, name):
     def with_kernels(*plain):
         return lambda: ours(setting, workload, **dict.fromkeys(plain, "reference"))
 
-    no_reuse = {"PageTree": UnsharedPages, "shared_length": lambda a, b: 0}
     contenders = [
         Contender(OURS, with_kernels()),
-        Contender("no cache reuse", lambda: patched(with_kernels(), engine, **no_reuse)),
+        Contender("no cache reuse", lambda: patched(with_kernels(), engine, **NO_REUSE)),
         Contender("no tree update", lambda: patched(with_kernels(), batches, split_into_trees=side_by_side)),
         Contender("no fused head", with_kernels("head")),
         Contender("no attention kernels", with_kernels("tree_attention", "paged_attention")),
-        Contender(
-            "no packed, fused layers", with_kernels("packed_linear"), "CPU only" if setting.on_gpu else None
-        ),
+        Contender("no packed, fused layers", with_kernels("layers"), "CPU only" if setting.on_gpu else None),
     ]
     race(f"speed-ups: {name}", contenders, iteration_work(setting, workload.made_up_rows()), rounds=1)

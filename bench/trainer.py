@@ -32,12 +32,14 @@ class Trainer:
         self.sampler.release_memory()
         return assign_credit(trials, self.config, self.policy.kernels.group_normalise)
 
-    def one_micro_batch(self, rows: list[CreditedRow]) -> list[CreditedRow]:
+    def warm_up(self, rows: list[CreditedRow]) -> None:
+        """One micro-batch makes Adam's state, and with a second the heap has its lasting size."""
         budget = self.config.micro_batch_tokens
         fitting = bisect(
             range(1, len(rows) + 1), budget, key=lambda n: count_distinct_tokens(sequences(rows[:n]))
         )
-        return rows[: max(fitting, 1)]
+        for _ in range(2):
+            self.update(rows[: max(fitting, 1)])
 
     def update(self, rows: list[CreditedRow]) -> None:
         stats = self.learner.update(rows, iteration=1)
@@ -50,7 +52,7 @@ def iterating(build: Callable[[], Any], workload: Workload) -> Run:
     """Warms a trainer up, and returns one timed iteration. It serves the flat loop too."""
     trainer = build()
     trainer.roll_out(workload.briefly())
-    trainer.update(trainer.one_micro_batch(workload.made_up_rows()))  # makes Adam's state, and grows the heap
+    trainer.warm_up(workload.made_up_rows())
 
     def run() -> Phases:
         started = now()

@@ -35,6 +35,7 @@ class AttentionTile {
   std::vector<VisibleKey> visible;  // filled by the caller after select()
 
   // Takes lanes [first, last) of a key head, where lane = token * group + head within the group.
+  // The tokens' indices must ascend.
   template <class PlaceOfToken>
   void select(int64_t key_head, int64_t first, int64_t last, PlaceOfToken place_of) {
     key_head_ = key_head;
@@ -110,6 +111,8 @@ class AttentionTile {
            scores_.data(), kTileLanes);
     const int32_t window = scoring_.window > 0 ? std::min<int64_t>(scoring_.window, INT32_MAX) : INT32_MAX;
     const float softcap = scoring_.softcap;
+    const auto seen_by_all = [&](VisibleKey key) { return key.first <= index_[0] && index_[width_ - 1] < key.end; };
+    if (softcap == 0 && window == INT32_MAX && std::all_of(block, block + count, seen_by_all)) return count;
     for (int64_t i = 0; i < width_; i += kLanes) {
       const Ints index = load<Ints>(index_ + i), depth = load<Ints>(depth_ + i);
       for (int64_t k = 0; k < count; ++k) {

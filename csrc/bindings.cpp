@@ -66,6 +66,8 @@ PYBIND11_MODULE(MAGE_MODULE, module) {
   mage::bind(module, "rms_norm", mage::rms_norm);
   mage::bind(module, "rotate", mage::rotate);
   mage::bind(module, "gate_silu", mage::gate_silu);
+  mage::bind(module, "rms_norm_backward", mage::rms_norm_backward);
+  mage::bind(module, "gate_silu_backward", mage::gate_silu_backward);
   module.attr("PANEL") = mage::kPanel;
 #ifdef _OPENMP
   module.attr("THREADED") = true;

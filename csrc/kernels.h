@@ -74,7 +74,11 @@ void packed_linear(Matrix input, const float* packed, Matrix out, bool accumulat
 void rms_norm(Heads input, int64_t tokens, const float* weight, float epsilon, Heads out);
 // In place. Dimension d turns with d + dim / 2, by the angle of its token.
 void rotate(Heads heads, Matrix cos, Matrix sin);
-// gate = silu(gate) * up
-void gate_silu(Matrix gate, Matrix up);
+// grad_weight is zeroed and has a row for each run of tokens, for the caller to sum.
+void rms_norm_backward(Matrix input, const float* weight, float epsilon, Matrix grad_out,
+                       Matrix grad_input, Matrix grad_weight);
+// out = silu(gate) * up, and may be `gate`.
+void gate_silu(Matrix gate, Matrix up, Matrix out);
+void gate_silu_backward(Matrix gate, Matrix up, Matrix grad_out, Matrix grad_gate, Matrix grad_up);
 
 }  // namespace mage

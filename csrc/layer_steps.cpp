@@ -1,4 +1,4 @@
-// The steps of a layer between its matrix products, each in one pass, for inference.
+// The steps of a layer between its matrix products, each in one pass over memory.
 #include <cmath>
 
 #include "kernels.h"
@@ -9,6 +9,23 @@ namespace {
 
 constexpr int64_t kWorthThreads = 8192;  // elements
 
+template <class Term>
+float sum_over(int64_t count, Term term) {
+  float sum = 0;
+#pragma omp simd reduction(+ : sum)
+  for (int64_t i = 0; i < count; ++i) sum += term(i);
+  return sum;
+}
+
+float inverse_rms(const float* x, int64_t count, float epsilon) {
+  return 1 / std::sqrt(sum_over(count, [=](int64_t i) { return x[i] * x[i]; }) / count + epsilon);
+}
+
+Floats sigmoid(Floats x) {
+  const Floats e = exp(x > 0.0f ? -x : x);
+  return (x > 0.0f ? splat(1.0f) : e) / (1.0f + e);
+}
+
 }  // namespace
 
 void rms_norm(Heads input, int64_t tokens, const float* weight, float epsilon, Heads out) {
@@ -16,14 +33,29 @@ void rms_norm(Heads input, int64_t tokens, const float* weight, float epsilon, H
   for (int64_t token = 0; token < tokens; ++token) {
     for (int64_t head = 0; head < input.heads; ++head) {
       const float* x = input.at(token, head);
-      Floats squares = {};
-      int64_t d = 0;
-      for (; d + kLanes <= input.dim; d += kLanes) squares += load(x + d) * load(x + d);
-      float sum = sum_lanes(squares);
-      for (; d < input.dim; ++d) sum += x[d] * x[d];
-      const float factor = 1 / std::sqrt(sum / input.dim + epsilon);
+      const float factor = inverse_rms(x, input.dim, epsilon);
       float* y = out.at(token, head);
-      for (d = 0; d < input.dim; ++d) y[d] = x[d] * factor * weight[d];
+      for (int64_t d = 0; d < input.dim; ++d) y[d] = x[d] * factor * weight[d];
+    }
+  }
+}
+
+void rms_norm_backward(Matrix input, const float* weight, float epsilon, Matrix grad_out,
+                       Matrix grad_input, Matrix grad_weight) {
+  const int64_t width = input.columns, run = ceil_div(input.rows, grad_weight.rows);
+#pragma omp parallel for if (input.rows * width > kWorthThreads)
+  for (int64_t part = 0; part < grad_weight.rows; ++part) {
+    float* total = grad_weight.row(part);
+    for (int64_t r = part * run; r < std::min((part + 1) * run, input.rows); ++r) {
+      const float *x = input.row(r), *g = grad_out.row(r), factor = inverse_rms(x, width, epsilon);
+      const float along = sum_over(width, [=](int64_t d) { return g[d] * weight[d] * x[d]; });
+      const float pull = along * factor * factor / width;
+      float* grad_x = grad_input.row(r);
+#pragma omp simd
+      for (int64_t d = 0; d < width; ++d) {
+        total[d] += g[d] * x[d] * factor;
+        grad_x[d] = factor * (g[d] * weight[d] - pull * x[d]);
+      }
     }
   }
 }
@@ -45,14 +77,26 @@ void rotate(Heads heads, Matrix cos, Matrix sin) {
   }
 }
 
-void gate_silu(Matrix gate, Matrix up) {
+void gate_silu(Matrix gate, Matrix up, Matrix out) {
 #pragma omp parallel for if (gate.rows * gate.columns > kWorthThreads)
   for (int64_t r = 0; r < gate.rows; ++r) {
     for (int64_t i = 0; i < gate.columns; i += kLanes) {
       const int64_t left = gate.columns - i;
-      const Floats x = load_up_to(gate.row(r) + i, left), e = exp(x > 0.0f ? -x : x);
-      const Floats sigmoid = (x > 0.0f ? splat(1.0f) : e) / (1.0f + e);
-      store_up_to(gate.row(r) + i, x * sigmoid * load_up_to(up.row(r) + i, left), left);
+      const Floats x = load_up_to(gate.row(r) + i, left);
+      store_up_to(out.row(r) + i, x * sigmoid(x) * load_up_to(up.row(r) + i, left), left);
+    }
+  }
+}
+
+void gate_silu_backward(Matrix gate, Matrix up, Matrix grad_out, Matrix grad_gate, Matrix grad_up) {
+#pragma omp parallel for if (gate.rows * gate.columns > kWorthThreads)
+  for (int64_t r = 0; r < gate.rows; ++r) {
+    for (int64_t i = 0; i < gate.columns; i += kLanes) {
+      const int64_t left = gate.columns - i;
+      const Floats x = load_up_to(gate.row(r) + i, left), s = sigmoid(x);
+      const Floats g = load_up_to(grad_out.row(r) + i, left) * s;
+      store_up_to(grad_gate.row(r) + i, g * load_up_to(up.row(r) + i, left) * (1.0f + x * (1.0f - s)), left);
+      store_up_to(grad_up.row(r) + i, g * x, left);
     }
   }
 }

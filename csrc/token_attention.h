@@ -1,6 +1,7 @@
 // Attention of one new token. It has too few queries to fill a tile's lanes, so here they run along `dim`.
 #pragma once
 
+#include <cmath>
 #include <vector>
 
 #include "kernels.h"
@@ -13,14 +14,16 @@ class TokenAttention {
   TokenAttention(Heads query, Heads key, Heads value, Scoring scoring)
       : query_(query), key_(key), value_(value), scoring_(scoring), group_(query.heads / key.heads) {}
 
-  bool fits() const { return key_.dim % kLanes == 0 && value_.dim % (2 * kLanes) == 0; }
+  static bool fits(Heads key, Heads value) { return key.dim % kLanes == 0 && value.dim % (2 * kLanes) == 0; }
 
-  void attend(int64_t token, int64_t key_head, const int32_t* pages, int64_t count, Heads out) {
+  // With `earlier`, the [tokens, heads] log-sum-exp over other keys, `out` holds the result over those.
+  void attend(int64_t token, int64_t key_head, const int32_t* pages, int64_t count, Heads out,
+              const float* earlier) {
     const int64_t pitch = round_up(count, kLanes);
     scores_.resize(kHeads * pitch);
     for (int64_t done = 0; done < group_;) {
       const int64_t heads = ceil_div(group_ - done, ceil_div(group_ - done, kHeads));
-      const Job job{token, key_head, key_head * group_ + done, pages, count, pitch};
+      const Job job{token, key_head, key_head * group_ + done, pages, count, pitch, earlier};
       heads == 3 ? attend<3>(job, out) : heads == 2 ? attend<2>(job, out) : attend<1>(job, out);
       done += heads;
     }
@@ -37,14 +40,18 @@ class TokenAttention {
     int64_t token, key_head, first_head;
     const int32_t* pages;
     int64_t count, pitch;
+    const float* earlier;
   };
 
   template <int Count>
   void attend(Job job, Heads out) {
     for (int64_t k = 0; k < job.count; k += kKeys) score<Count>(job, k);
     for (int h = 0; h < Count; ++h) {
-      softmax(&scores_[h * job.pitch], job.count);
-      std::fill_n(out.at(job.token, job.first_head + h), value_.dim, 0.0f);
+      const int64_t head = job.first_head + h;
+      const float earlier = job.earlier ? job.earlier[job.token * query_.heads + head] : kMasked;
+      const float kept = softmax(&scores_[h * job.pitch], job.count, earlier);
+      float* total = out.at(job.token, head);
+      for (int64_t d = 0; d < value_.dim; ++d) total[d] = job.earlier ? kept * total[d] : 0;
     }
     for (int64_t k = 0; k < job.count; k += kValueRun) {
       int64_t d = 0;
@@ -104,12 +111,13 @@ class TokenAttention {
     return pool.at(job.pages[std::min(k, job.count - 1)], job.key_head);
   }
 
-  void softmax(float* scores, int64_t count) const {
+  // `earlier` is one more score. Returns its share.
+  float softmax(float* scores, int64_t count, float earlier) const {
     const Scoring scoring = scoring_;
     for (int64_t k = 0; k < count; k += kLanes)
       store(scores + k, soft_cap(load(scores + k) * scoring.scale, scoring.softcap));
     std::fill(scores + count, scores + round_up(count, kLanes), kMasked);
-    Floats largest = splat(kMasked), sum = {};
+    Floats largest = splat(earlier), sum = {};
     for (int64_t k = 0; k < count; k += kLanes) largest = max(largest, load(scores + k));
     const float shift = max_lane(largest);
     for (int64_t k = 0; k < count; k += kLanes) {
@@ -117,8 +125,9 @@ class TokenAttention {
       store(scores + k, weight);
       sum += weight;
     }
-    const float share = 1 / sum_lanes(sum);
+    const float earlier_weight = std::exp(earlier - shift), share = 1 / (sum_lanes(sum) + earlier_weight);
     for (int64_t k = 0; k < count; k += kLanes) store(scores + k, load(scores + k) * share);
+    return earlier_weight * share;
   }
 
   const Heads query_, key_, value_;

@@ -92,6 +92,31 @@ def test_paged_attention_matches_fp64(seed, sequences, shape, scoring):
     torch.testing.assert_close(actual.double(), expected, rtol=1e-5, atol=1e-5)
 
 
+@given(
+    seed=st.integers(0, 1000),
+    sequences=st.lists(
+        st.tuples(
+            st.sampled_from([40, 70, 150, 150, 150]),
+            st.sampled_from([0, 1, 30]),
+            st.sampled_from([1] * 9 + [3]),
+        ),
+        min_size=6,
+        max_size=30,
+    ),
+    shape=st.sampled_from([(9, 3, 64, 64), (8, 1, 32, 32), (2, 2, 16, 96)]),
+    softcap=st.sampled_from([0.0, 1.5]),
+)
+def test_neighbours_that_share_a_prefix_match_fp64(seed, sequences, shape, softcap):
+    torch.manual_seed(seed)
+    pages = [[*range(shared), *(150 + torch.randperm(50)[:own]).tolist()] for shared, own, _ in sequences]
+    tables = PageTables.build(pages, [new for *_, new in sequences])
+    inputs, scoring = random_heads(sum(tables.query_counts), 200, shape), Scoring(0.3, softcap)
+    expected = paged_attention(*(tensor.double() for tensor in inputs), tables, scoring, "reference")
+    torch.testing.assert_close(
+        paged_attention(*inputs, tables, scoring, "native").double(), expected, rtol=1e-5, atol=1e-5
+    )
+
+
 def test_tables_that_leave_the_cache_are_refused(backend):
     with pytest.raises(ValueError, match="6 pages"):
         paged_attention(

@@ -76,7 +76,7 @@ class Counting:
 
 def models(family="llama", **options):
     policy, original = policy_and_original(family, BACKEND, device=DEVICE, **options)
-    policy.kernels = policy.kernels._replace(packed_linear="reference")  # a tape cannot see into it
+    policy.kernels = policy.kernels._replace(layers="reference")  # a tape cannot see into it
     return policy, original
 
 

@@ -4,12 +4,16 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from transformers.models.llama.modeling_llama import LlamaMLP
 
 from conversations import CONTEXT, STOPS, assert_matches_flat, assert_same, new_sampler, play
+from flat_rows import CONFIG, assert_same_gradient, random_rows
 from mage_fast.errors import UsageError
 from mage_fast.sampler import engine
 from mage_fast.sampler.engine import Sampler
+from mage_fast.sampler.fused_layer import FusedLayer
 from mage_fast.sampler.requests import Choices, Request, Sampling
+from mage_kernels.packed_linear import packing_pays
 from small_models import FEATURES, VOCABULARY, flat_logprobs, policy_and_original
 
 
@@ -141,3 +145,36 @@ def test_damaged_weights_are_reported():
     policy.decoder.norm.weight.data[0] = torch.nan
     with pytest.raises(UsageError, match="not finite"):
         play(new_sampler(policy), [0])
+
+
+@pytest.mark.skipif(not packing_pays(), reason="this build has no fused layers")
+@pytest.mark.parametrize(
+    ("family", "overrides", "fused"),
+    [
+        ("llama", {"attention_bias": True, "mlp_bias": True}, 2),
+        ("qwen2", {}, 2),
+        ("qwen3", {}, 2),
+        ("mistral", {}, 2),
+        ("llama", {"hidden_act": "gelu"}, 0),
+        ("granite", {}, 0),
+    ],
+)
+def test_known_layers_are_fused_and_follow_their_weights(family, overrides, fused):
+    policy, original = policy_and_original(family, "native", **overrides)
+    sampler = new_sampler(policy)
+    assert sum(isinstance(module, FusedLayer) for module in sampler._model._copy.decoder.modules()) == fused
+    for ours, theirs in zip(policy.parameters(), original.parameters(), strict=True):
+        ours.data.copy_(theirs.data.add_(0.1 * torch.randn_like(theirs)))
+    sampler.weights_changed()
+    assert_matches_flat(play(sampler, range(6)), original)
+
+
+@pytest.mark.skipif(not packing_pays(), reason="this build has no fused layers")
+def test_a_known_layer_that_behaves_otherwise_is_left_as_it_is(monkeypatch):
+    stock = LlamaMLP.forward
+    monkeypatch.setattr(LlamaMLP, "forward", lambda self, x: 1.01 * stock(self, x))
+    policy, original = policy_and_original("llama", "native")
+    with pytest.warns(UserWarning, match="LlamaDecoderLayer differs"):
+        assert_matches_flat(play(new_sampler(policy), range(3)), original)
+    with pytest.warns(UserWarning, match="LlamaMLP differs"):
+        assert_same_gradient(policy, original, random_rows(original, 0), CONFIG)

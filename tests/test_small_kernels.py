@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from kernel_inputs import far_apart, relative_error
 from mage_kernels import native
 from mage_kernels.group_normalise import group_normalise
-from mage_kernels.layer_steps import gate_silu_, rms_norm, rotate_
+from mage_kernels.layer_steps import gate_silu, rms_norm, rotate_
 from mage_kernels.packed_linear import PackedWeight
 
 
@@ -48,11 +48,20 @@ def test_packed_linear_matches_fp64(rows, inputs, outputs):
     assert relative_error(packed.linear(x, bias, onto=earlier.clone()), expected + earlier) < 1e-5
 
 
-@pytest.mark.parametrize(("tokens", "dim"), [(1, 2), (3, 22), (200, 64)])
+@pytest.mark.parametrize(("tokens", "dim"), [(1, 6), (3, 22), (200, 64)])
 def test_layer_steps_match_their_formulas(tokens, dim):
     x, weight = 30 * torch.randn(tokens, 5, dim)[:, 1:4], torch.randn(dim)
-    torch.testing.assert_close(rms_norm(x, weight, 0.5), F.rms_norm(x, (dim,), weight, 0.5))
-    torch.testing.assert_close(F.silu(x[:, 0]) * x[:, 1], gate_silu_(x[:, 0], x[:, 1]))
+    upstream, outcomes = torch.randn(dim, tokens).T, []
+    for backend, dtype in (("native", torch.float32), ("reference", torch.float64)):
+        heads, scale = leaves = [tensor.to(dtype).detach().requires_grad_() for tensor in (x, weight)]
+        outs = rms_norm(heads, scale, 0.5, backend)[:, 2], gate_silu(heads[:, 0], heads[:, 1], backend)
+        gradients = (
+            torch.autograd.grad(outs[0], leaves, upstream),
+            torch.autograd.grad(outs[1], heads, upstream),
+        )
+        outcomes.append([*outs, *gradients[0], *gradients[1]])
+    for actual, exact in zip(*outcomes, strict=True):
+        assert relative_error(actual, exact) < 1e-5
     cos, sin = torch.randn(2, tokens, dim)
     first, second = x.double().chunk(2, -1)
     expected = x * cos[:, None] + torch.cat([-second, first], -1) * sin[:, None]

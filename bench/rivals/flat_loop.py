@@ -21,6 +21,7 @@ from mage_kernels.head import Objective
 from mage_kernels.head.reference import loss_of_logprobs
 
 Batch = list[CreditedRow]
+_MICRO_BATCH_TOKENS = {"cpu": 2048, "cuda": 4096}  # enough for the matrix products' full rate
 
 
 def generate(model: Any, prompts: Tensor, length: int, **options: Any) -> Tensor:
@@ -47,8 +48,11 @@ class FlatLoop:
     def roll_out(self, workload: Workload) -> list[CreditedRow]:
         return assign_credit(workload.play_in_step(self._answer), self._config, "reference")
 
-    def one_micro_batch(self, rows: list[CreditedRow]) -> Batch:
-        return max(self._micro_batches(rows), key=lambda batch: len(batch) * sum(_lengths(batch[0])))
+    def warm_up(self, rows: list[CreditedRow]) -> None:
+        """One row makes Adam's state, and then the largest micro-batch grows the heap."""
+        batches = sorted(self._micro_batches(rows), key=lambda batch: len(batch) * sum(_lengths(batch[0])))
+        self.update(batches[0][:1])
+        self.update(batches[-1])
 
     def update(self, rows: list[CreditedRow]) -> None:
         self.backward(rows)
@@ -83,7 +87,7 @@ class FlatLoop:
 
     def _micro_batches(self, rows: list[CreditedRow]) -> Iterator[Batch]:
         for lengths, alike in groupby(sorted(rows, key=_lengths), _lengths):
-            group, size = list(alike), max(1, self._config.micro_batch_tokens // sum(lengths))
+            group, size = list(alike), max(1, _MICRO_BATCH_TOKENS[self._setting.device.type] // sum(lengths))
             parts = -(-len(group) // size)
             yield from (group[part::parts] for part in range(parts))
 

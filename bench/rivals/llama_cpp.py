@@ -12,6 +12,7 @@ from bench.race import Phases, Run, unless_installed
 from bench.setting import Setting
 
 PROGRAM = "llama-batched-bench"
+_faster_setting: dict[int, str] = {}  # of its flash attention, by batch size
 
 
 def why_skipped(setting: Setting) -> str | None:
@@ -24,16 +25,18 @@ def llama_cpp(setting: Setting, folder: Path, prefix: int, batch: int, steps: in
     model = folder / "model.gguf"
     if not model.exists():
         _write_model(setting, model)
-    sizes = f"-npp {prefix} -ntg {steps} -npl {batch} -c {prefix + batch * (steps + 8)} -t {torch.get_num_threads()}"
-    options = f"{sizes} -pps -kvu -ctk f32 -ctv f32 --output-format jsonl".split()
+    common = f"-npp {prefix} -npl {batch} -t {torch.get_num_threads()} -pps -kvu -ctk f32 -ctv f32"
 
-    def seconds(flash_attention: str) -> float:
-        command = [PROGRAM, "-m", str(model), *options, "-fa", flash_attention]
+    def seconds(steps: int, flash_attention: str) -> float:
+        options = f"{common} -ntg {steps} -c {prefix + batch * (steps + 8)} -fa {flash_attention}"
+        command = [PROGRAM, "-m", str(model), *options.split(), "--output-format", "jsonl"]
         done = subprocess.run(command, capture_output=True, text=True, check=True)
         line = next(line for line in (done.stdout + done.stderr).splitlines() if '"t_tg"' in line)
         return json.loads(line[line.index("{") :])["t_tg"]
 
-    return lambda: Phases(all=min(seconds("on"), seconds("off")))
+    if batch not in _faster_setting:
+        _faster_setting[batch] = min("on", "off", key=lambda choice: seconds(3, choice))
+    return lambda: Phases(all=seconds(steps, _faster_setting[batch]))
 
 
 def _write_model(setting: Setting, path: Path) -> None:

@@ -14,7 +14,7 @@ class Kernels(NamedTuple):
     paged_attention: Backend = "reference"
     sampling: Backend = "reference"
     group_normalise: Backend = "reference"
-    packed_linear: Backend = "reference"
+    layers: Backend = "reference"  # the linear layers of decoding, and the norms and activations
     dtype: torch.dtype = torch.float32  # of the matrix products' inputs; sums are fp32
 
 

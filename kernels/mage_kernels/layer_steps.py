@@ -1,16 +1,43 @@
-"""The steps of a layer between its matrix products, for inference on a CPU. The tests hold their formulas."""
+"""The steps of a layer between its matrix products, on a CPU. Those that end in _ work in place."""
+
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
 from mage_kernels import native
+from mage_kernels.backend import Backend
+
+_ROWS_PER_SUM = 128  # fixed, so that the weight's gradient does not depend on the threads
 
 
-def rms_norm(x: Tensor, weight: Tensor, epsilon: float, in_place: bool = False) -> Tensor:
-    """x is [tokens, heads, dim], and each head is normalised."""
-    out = x if in_place else torch.empty_like(x)
+def rms_norm(x: Tensor, weight: Tensor, epsilon: float, backend: Backend) -> Tensor:
+    """Over the last dimension."""
+    if backend == "reference":
+        return F.rms_norm(x, weight.shape, weight, epsilon)
+    return _RmsNorm.apply(_as_matrix(x), weight, epsilon).view(x.shape)
+
+
+def gate_silu(gate: Tensor, up: Tensor, backend: Backend) -> Tensor:
+    if backend == "reference":
+        return F.silu(gate) * up
+    return _GateSilu.apply(_as_matrix(gate), _as_matrix(up)).view(gate.shape)
+
+
+def rms_norm_(out: Tensor, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    """Both are [tokens, heads, dim], and may be the same."""
+    _check_alike(out, x)
     scale = native.vector(weight, torch.float32, x.shape[2])
     native.module().rms_norm(native.rows(x), x.shape[0], scale, epsilon, native.rows(out))
+    return out
+
+
+def gate_silu_(out: Tensor, gate: Tensor, up: Tensor) -> Tensor:
+    """All are [tokens, width], and `out` may be `gate`."""
+    _check_alike(out, gate, up)
+    native.module().gate_silu(native.rows(gate), native.rows(up), native.rows(out))
     return out
 
 
@@ -22,9 +49,47 @@ def rotate_(x: Tensor, cos: Tensor, sin: Tensor) -> None:
     native.module().rotate(native.rows(x), native.rows(cos), native.rows(sin))
 
 
-def gate_silu_(gate: Tensor, up: Tensor) -> Tensor:
-    """silu(gate) * up, in the place of `gate`. Both are [tokens, width]."""
-    if gate.shape != up.shape:
-        raise ValueError(f"cannot gate {tuple(up.shape)} by {tuple(gate.shape)}")
-    native.module().gate_silu(native.rows(gate), native.rows(up))
-    return gate
+class _RmsNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        ctx.epsilon, out = epsilon, x.new_empty(x.shape)
+        rms_norm_(out[:, None], x[:, None], weight, epsilon)
+        return out
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor, Tensor, None]:
+        x, weight = ctx.saved_tensors
+        grad_x, grad_weight = x.new_empty(x.shape), x.new_zeros(len(x) // _ROWS_PER_SUM + 1, len(weight))
+        gradients = native.with_contiguous_rows(grad_out), grad_x, grad_weight
+        native.module().rms_norm_backward(
+            native.rows(x), weight.data_ptr(), ctx.epsilon, *map(native.rows, gradients)
+        )
+        return grad_x, grad_weight.sum(0), None
+
+
+class _GateSilu(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
+        ctx.save_for_backward(gate, up)
+        return gate_silu_(gate.new_empty(gate.shape), gate, up)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor, Tensor]:
+        gate, up = ctx.saved_tensors
+        grad_gate, grad_up = gate.new_empty(gate.shape), gate.new_empty(gate.shape)
+        matrices = gate, up, native.with_contiguous_rows(grad_out), grad_gate, grad_up
+        native.module().gate_silu_backward(*map(native.rows, matrices))
+        return grad_gate, grad_up
+
+
+def _as_matrix(x: Tensor) -> Tensor:
+    return native.with_contiguous_rows(x.reshape(-1, x.shape[-1]))
+
+
+def _check_alike(first: Tensor, *others: Tensor) -> None:
+    for other in others:
+        if other.shape != first.shape:
+            raise ValueError(f"expected the same shape, got {tuple(first.shape)} and {tuple(other.shape)}")

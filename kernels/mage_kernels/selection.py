@@ -63,7 +63,7 @@ def describe(kernels: Kernels, device: torch.device) -> str:
     others: dict[str, list[str]] = {}
     for operation in CHECKS:
         backend = getattr(kernels, operation)
-        if backend != kernels.head and (operation != "packed_linear" or "native" in kernels):
+        if backend != kernels.head and (operation != "layers" or "native" in kernels):
             others.setdefault(backend, []).append(operation.replace("_", " "))
     exceptions = "".join(f"; {backend} for {', '.join(names)}" for backend, names in others.items())
     return f"{kernels.head} ({', '.join(details)}){exceptions}"

@@ -15,6 +15,7 @@ from mage_kernels.attention import AttentionShape, Scoring
 from mage_kernels.backend import Backend
 from mage_kernels.group_normalise import group_normalise
 from mage_kernels.head import Head, Objective, Targets, head_loss, token_logprobs
+from mage_kernels.layer_steps import gate_silu, rms_norm
 from mage_kernels.logits import LogitTransform
 from mage_kernels.packed_linear import PackedWeight
 from mage_kernels.paged_attention import PageTables, paged_attention
@@ -121,8 +122,11 @@ def _tree_attention(inputs: _Inputs, backend: Backend) -> Iterator[Tensor]:
 
 
 def _paged_attention(inputs: _Inputs, backend: Backend) -> Iterator[Tensor]:
-    for shape, counts in product(inputs.attention(), ([1, 1], [1, 9])):  # decoding has a path of its own
-        tables = PageTables.build([range(129, 0, -1), range(40)], counts, inputs.device)
+    # Decoding has a path of its own, and on a CPU so has a shared prefix.
+    pages = [[*range(129, 50, -1), own] for own in range(8)] + [[*range(40)]]
+    for shape, last_count in product(inputs.attention(), (1, 9)):
+        counts = [1] * (len(pages) - 1) + [last_count]
+        tables = PageTables.build(pages, counts, inputs.device)
         query, key_pages, value_pages = inputs.heads(sum(counts), 130, shape)
         yield paged_attention(query, key_pages, value_pages, tables, shape.scoring, backend)
 
@@ -140,9 +144,14 @@ def _group_normalise(inputs: _Inputs, backend: Backend) -> Iterator[Tensor]:
         yield group_normalise(inputs.normal(1000).double(), group, divide, backend)
 
 
-def _packed_linear(inputs: _Inputs, backend: Backend) -> Iterator[Tensor]:
+def _layers(inputs: _Inputs, backend: Backend) -> Iterator[Tensor]:
     x, weight = inputs.normal(11, 40), inputs.normal(70, 40)
     yield PackedWeight(weight).linear(x) if backend == "native" else x @ weight.T
+    x, scale, up = leaves = [
+        inputs.normal(*shape).requires_grad_() for shape in ((150, 43), (43,), (150, 43))
+    ]
+    out = gate_silu(rms_norm(x, scale, 0.1, backend), up, backend)
+    yield from (out, *torch.autograd.grad(out, leaves, inputs.normal(150, 43)))
 
 
 CHECKS: dict[str, Callable[[_Inputs, Backend], Iterator[Tensor]]] = {
@@ -151,5 +160,5 @@ CHECKS: dict[str, Callable[[_Inputs, Backend], Iterator[Tensor]]] = {
     "paged_attention": _paged_attention,
     "sampling": _sampling,
     "group_normalise": _group_normalise,
-    "packed_linear": _packed_linear,
+    "layers": _layers,
 }

@@ -39,7 +39,7 @@ def keep_sums_in_fp32() -> None:
 
 
 def _keep_freed_memory() -> None:
-    """glibc unmaps each large tensor that is freed, and faulting the next one in can take a third of an update."""
+    """glibc unmaps each large tensor that is freed, and faulting the next one in is slow."""
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_max = -1, -4  # from malloc.h
         ctypes.CDLL(None).mallopt(mmap_max, 0)

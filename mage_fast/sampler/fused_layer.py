@@ -1,19 +1,15 @@
 """A Llama-style layer for the sampler on a CPU, in nine kernel calls where the stock one makes fifty."""
 
-import warnings
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from mage_fast.model.attention import Attend
+from mage_fast.model.fused_steps import agrees, is_llama_style
 from mage_kernels.attention import Scoring
-from mage_kernels.layer_steps import gate_silu_, rms_norm, rotate_
+from mage_kernels.layer_steps import gate_silu_, rms_norm_, rotate_
 from mage_kernels.packed_linear import PackedWeight
-
-# By name, since a short probe cannot show what another family does only at far positions or large values.
-_KNOWN = {f"{family}DecoderLayer" for family in ("Llama", "Mistral", "Qwen2", "Qwen3")}
-_TOLERANCE = 1e-4
 
 
 class _Projection:
@@ -64,24 +60,24 @@ class FusedLayer(nn.Module):
         """Adds to `hidden`, [1, tokens, width], in place."""
         into_heads, from_heads, into_mlp, from_mlp = self._projections
         residual, (cos, sin) = hidden[0], position_embeddings
-        tokens = residual.shape[0]
+        tokens, normed = residual.shape[0], torch.empty_like(hidden)
 
-        heads = into_heads(rms_norm(hidden, *self._norms[0])[0]).view(tokens, -1, self._dim)
+        heads = into_heads(rms_norm_(normed, hidden, *self._norms[0])[0]).view(tokens, -1, self._dim)
         query, key, value = heads.split_with_sizes(self._heads, 1)
         for part, norm in zip((query, key), self._head_norms, strict=False):
-            rms_norm(part, *norm, in_place=True)
+            rms_norm_(part, part, *norm)
         rotate_(heads[:, : -self._heads[2]], cos[0], sin[0])
         from_heads(attend(query, key, value, self._scoring).reshape(tokens, -1), onto=residual)
 
-        gate, up = into_mlp(rms_norm(hidden, *self._norms[1])[0]).chunk(2, 1)
-        from_mlp(gate_silu_(gate, up), onto=residual)
+        gate, up = into_mlp(rms_norm_(normed, hidden, *self._norms[1])[0]).chunk(2, 1)
+        from_mlp(gate_silu_(gate, gate, up), onto=residual)
         return hidden
 
 
 @torch.no_grad()
 def fuse(layer: Any) -> FusedLayer | None:
     """None unless the layer is of a known kind, and both versions agree on a random input."""
-    if type(layer).__name__ not in _KNOWN or layer.mlp.config.hidden_act != "silu":
+    if not is_llama_style(layer):
         return None
     scorings = []
 
@@ -94,14 +90,7 @@ def fuse(layer: Any) -> FusedLayer | None:
     angles = tuple(torch.randn(2, 1, 3, layer.self_attn.head_dim, generator=generator))
     expected = layer(hidden, position_embeddings=angles, attend=mix)
     fused = FusedLayer(layer, scorings[0])
-    error = (fused(hidden, position_embeddings=angles, attend=mix) - expected).abs().max()
-    if error > _TOLERANCE * expected.abs().max():
-        name = type(layer).__name__
-        warnings.warn(
-            f"{name} differs from its fused form, so the sampler runs the slower stock one", stacklevel=1
-        )
-        return None
-    return fused
+    return fused if agrees(layer, fused(hidden, position_embeddings=angles, attend=mix), expected) else None
 
 
 def _scale_and_epsilon(*norms: Any) -> list[tuple[Tensor, float]]:

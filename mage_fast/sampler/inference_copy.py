@@ -23,7 +23,7 @@ class InferenceCopy:
         self.decoder = policy.decoder
         self.logits: Callable[[Tensor], Tensor] = head.logits  # over the whole vocabulary
         self._stand_ins: list[PackedLinear | CastLinear | FusedLayer] = []
-        packs = policy.kernels.packed_linear == "native" and packing_pays()
+        packs = policy.kernels.layers == "native" and packing_pays()
         if not packs and dtype == torch.float32:
             return
         replacements: dict[int, object] = {id(tensor): tensor for tensor in policy.decoder.parameters()}

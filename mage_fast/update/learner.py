@@ -12,6 +12,7 @@ from torch import Tensor
 
 from mage_fast.credit.advantages import CreditedRow
 from mage_fast.model.device import memory_for
+from mage_fast.model.fused_steps import fuse_steps
 from mage_fast.model.policy import Policy
 from mage_fast.seeds import derive_seed
 from mage_fast.settings.config import Config
@@ -54,6 +55,8 @@ class UpdateStats:
 class Learner:
     def __init__(self, policy: Policy, config: Config) -> None:
         self._policy, self._config = policy, config
+        if policy.kernels.layers == "native":
+            fuse_steps(policy.decoder)
         with memory_for("the KL's reference model", "set --kl-coef 0"):
             self._reference = copy.deepcopy(policy).requires_grad_(False) if config.kl_coef else None
         if config.gradient_checkpointing:

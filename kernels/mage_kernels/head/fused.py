@@ -42,14 +42,17 @@ class FusedLoss(torch.autograd.Function):
         head = Head(weight, bias, transform)
         results, gradients = _run_chunks(hidden, head, targets, objective, ctx.needs_input_grad[:3], backend)
         logp, entropy, kl, loss = results.unbind()
-        ctx.save_for_backward(*gradients)
+        ctx.gradients = gradients
         ctx.mark_non_differentiable(logp, entropy, kl)
         return loss.sum(), logp, entropy, kl
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad_loss: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-        gradients = [None if saved is None else widened(saved) * grad_loss for saved in ctx.saved_tensors]
+        if ctx.gradients is None:
+            raise RuntimeError("the fused loss scales its gradients in place, so it has one backward pass")
+        gradients = [None if made is None else widened(made).mul_(grad_loss) for made in ctx.gradients]
+        ctx.gradients = None
         return *gradients, None, None, None, None
 
 
