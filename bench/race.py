@@ -109,7 +109,7 @@ def run_race(
 ) -> dict[str, Any]:
     """The first contender is ours, and the one that pytest-benchmark times. Ratios are to its time."""
     ours, *rivals = lanes = [_Lane(contender, setting.on_gpu, contender.skipped) for contender in contenders]
-    samples = []
+    samples: list[Rates] = []
 
     def before_ours() -> None:
         for rival in rivals:

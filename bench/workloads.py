@@ -38,7 +38,7 @@ class Workload:
     keeps_replies: bool = True
 
     def config(self, **overrides: Any) -> Config:
-        settings = {
+        settings: dict[str, Any] = {
             "actions": "text",
             "memory": "both",
             "keep_reasoning": self.keeps_replies,

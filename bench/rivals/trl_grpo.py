@@ -35,7 +35,7 @@ def trl_grpo(setting: Setting, workload: Workload) -> Run:
     prompts = {credited.row.prompt for credited in workload.made_up_rows()}
     texts = [" ".join(f"w{token}" for token in prompt) for prompt in sorted(prompts)]
 
-    def reward(completions: list[str], **_: Any) -> list[float]:
+    def reward(completions: list[str], **_: Any) -> list[float | None]:
         return [random.Random(text).random() for text in completions]
 
     def step(reply: int, groups: int) -> Phases:

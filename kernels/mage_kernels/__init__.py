@@ -1,4 +1,4 @@
-"""Tensor operations for training on a token tree, each as a plain torch reference and a native kernel.
+"""Tensor operations for training on a token tree, each as a plain torch reference and its kernels.
 
 Nothing is exported: these modules are private to mage_fast and may change.
 """

@@ -1,4 +1,4 @@
-"""Gives the norms and gated activations of Llama-style layers our kernels, which also keep less for backward."""
+"""Runs Llama-style layers' norms and gated activations on our kernels, which keep less for backward."""
 
 import warnings
 from functools import partial
@@ -30,6 +30,7 @@ def agrees(module: nn.Module, fused: Tensor, stock: Tensor) -> bool:
 @torch.no_grad()
 def fuse_steps(decoder: nn.Module) -> None:
     generator = torch.Generator().manual_seed(0)
+    layer: Any
     for layer in filter(is_llama_style, decoder.modules()):
         for module in layer.modules():
             if type(module).__name__.endswith("RMSNorm"):
