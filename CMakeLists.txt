@@ -43,7 +43,9 @@ endforeach()
 
 if(MAGE_CUDA)
   # Machine code for Turing, Ampere (which Ada runs too) and Hopper, and PTX for whatever comes after.
-  set(CMAKE_CUDA_ARCHITECTURES 75-real 80-real 90 CACHE STRING "")
+  if(NOT DEFINED ENV{CUDAARCHS})
+    set(CMAKE_CUDA_ARCHITECTURES 75-real 80-real 90)
+  endif()
   set(CMAKE_CUDA_STANDARD 17)
   enable_language(CUDA)
   pybind11_add_module(_cuda NO_EXTRAS csrc/cuda/bindings.cu)
