@@ -2,6 +2,7 @@ import json
 from pathlib import Path
 
 import pytest
+import torch
 import transformers
 
 from bench.race import run_race
@@ -14,6 +15,7 @@ RACES = {}
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="the stated models, as in the published figures")
     parser.addoption("--smoke", action="store_true", help="once each at a toy size, to see that they run")
+    parser.addoption("--rounds", type=int, metavar="N", help="of every benchmark, in place of its own number")
     parser.addoption("--results", type=Path, default=LATEST, metavar="FILE", help="where the JSON goes")
 
 
@@ -26,14 +28,17 @@ def chosen_setting(config):
 @pytest.fixture(scope="session")
 def setting(pytestconfig):
     transformers.logging.disable_progress_bar()
+    torch.backends.cuda.enable_cudnn_sdp(False)  # it would plan anew for each of a rival's lengths
     return chosen_setting(pytestconfig)
 
 
 @pytest.fixture
-def race(benchmark, setting):
+def race(benchmark, setting, pytestconfig):
     def run(name, contenders, work, rounds=9):
         benchmark.group = name.partition(":")[0]
-        RACES[name] = run_race(benchmark, setting, contenders, work, rounds)
+        RACES[name] = run_race(
+            benchmark, setting, contenders, work, pytestconfig.getoption("rounds") or rounds
+        )
         benchmark.extra_info.update(RACES[name])
 
     return run

@@ -39,7 +39,7 @@ tests others tests --ignore-glob='*/test_triton.py' --ignore-glob='*/test_graphs
 wait
 
 stage benchmarks 465 python3 -m pytest -q --benchmark-only --tb=short --results "$out/results.json" \
-  bench/test_{sampling,group_normalise,paged_attention,head,tree_attention,decoding,iteration}.py
+  bench/test_{sampling,group_normalise,paged_attention,decoding,iteration,head,tree_attention}.py
 
 grep -h -E '^(FAILED|ERROR)' "$out"/*.log
 sed -n '/beside the rivals/,/^Saved in/p' "$out/benchmarks.log"

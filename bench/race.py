@@ -10,6 +10,7 @@ import torch
 
 from bench.measure import PeakMemory, Rates, machine_rates, now
 from bench.setting import Setting
+from mage_fast.errors import UsageError
 
 OURS = "mage_fast"
 
@@ -40,6 +41,7 @@ class Contender:
     ]  # builds and warms up, afresh for each round: two trainers may not fit together
     skipped: str | None = None  # the reason
     work: Work | None = None  # if not the race's
+    is_a_program: bool = False  # whose memory this process cannot see
 
 
 def kernel(name: str, run: Run, skipped: str | None = None, work: Work | None = None) -> Contender:
@@ -74,7 +76,7 @@ class _Lane:
 
     def finish(self) -> None:
         del self._run
-        if (peak := self._memory.bytes()) is not None:
+        if (peak := self._memory.bytes()) is not None and not self.contender.is_a_program:
             self.peaks.append(peak)
 
     def play_round(self) -> None:
@@ -83,7 +85,9 @@ class _Lane:
                 self.prepare()
                 self.run()
                 self.finish()
-        except torch.OutOfMemoryError:
+        except (torch.OutOfMemoryError, UsageError) as error:
+            if "out of memory" not in str(error):
+                raise
             self.skipped = "out of memory"
             vars(self).pop("_run", None)
 
@@ -126,4 +130,5 @@ def run_race(
     for result in results.values():
         if "seconds" in result:
             result["ratio"] = result["seconds"] / results[ours.contender.name]["seconds"]
-    return {"rounds": rounds, "rates": rates._asdict(), "contenders": results}
+    spread = {"flops_range": [min(samples).flops, max(samples).flops]}
+    return {"rounds": rounds, "rates": rates._asdict() | spread, "contenders": results}

@@ -51,8 +51,8 @@ def table(results: dict[str, Any]) -> str:
     lines = [results[key] for key in ("hardware", "kernels", "model")]
     lines.append(f"\n{'':36}{'time':>11}{'tokens/s':>13}{'peak MiB':>10}{'ratio':>9}{'of floor':>10}")
     for name, race in results["races"].items():
-        rates = race["rates"]
-        lines.append(f"{name}  [{rates['flops'] / 1e9:,.0f} GFLOP/s, {rates['bytes'] / 1e9:,.0f} GB/s]")
+        low, high = (f"{flops / 1e9:,.0f}" for flops in race["rates"]["flops_range"])
+        lines.append(f"{name}  [{low} to {high} GFLOP/s, {race['rates']['bytes'] / 1e9:,.0f} GB/s]")
         lines += [f"  {contender:34}{_figures(result)}" for contender, result in race["contenders"].items()]
     return "\n".join(lines)
 
@@ -62,10 +62,12 @@ def _figures(result: dict[str, Any]) -> str:
         return f"skipped: {result['skipped']}"
     seconds, peak, share = result["seconds"], result["peak_bytes"], result["share_of_floor"]
     time = f"{seconds:.2f} s" if seconds >= 1 else f"{1000 * seconds:.2f} ms"
+    phases = [f"{phase} {taken:.1f} s" for phase, taken in result["phases"].items()]
+    if phases:  # the update is three of the floor's four passes
+        phases[-1] += f" at {0.75 * share * seconds / result['phases']['update']:.0%} of the GEMM rate"
     return (
         f"{time:>11}{result['tokens_per_second']:>13,.0f}{'' if peak is None else f'{peak / 2**20:,.0f}':>10}"
-        f"{result['ratio']:>8.2f}x{f'{share:.2f}' if share else '':>10}"
-        + "".join(f"  {phase} {taken:.1f} s" for phase, taken in result["phases"].items())
+        f"{result['ratio']:>8.2f}x{f'{share:.2f}' if share else '':>10}" + f"  {', '.join(phases)}".rstrip()
     )
 
 

@@ -56,11 +56,12 @@ def test_decoding(race, setting, batch, tmp_path):
     )
     contenders = [
         Contender(OURS, lambda: our_sampler(setting, batch, steps)),
-        Contender("transformers generate", lambda: transformers_generate(setting, batch, steps)),
+        Contender("transformers generate, eager", lambda: transformers_generate(setting, batch, steps)),
         Contender(
             "llama.cpp",
             lambda: llama_cpp.llama_cpp(setting, tmp_path, len(PREFIX), batch, steps),
             llama_cpp.why_skipped(setting),
+            is_a_program=True,
         ),
     ]
     race(f"decoding: batch {batch}", contenders, work, rounds=3)

@@ -1,4 +1,4 @@
-"""One layer's attention over a group's tree from `episodes`, forward and backward, with its mask or plan."""
+"""One layer's attention over a group's tree from `episodes`, forward and backward."""
 
 from dataclasses import replace
 
@@ -35,11 +35,12 @@ def test_tree_attention(race, setting):
     def backward(out):
         return torch.autograd.grad(out[0].transpose(0, 1), inputs, upstream)
 
+    mask = sees(0, 0, index[:, None], index)  # not timed, as a model builds it once for all its layers
+
     def sdpa():
         query, key, value = by_head
         if setting.on_gpu:  # there, a mask with shared heads would take the slowest of its kernels
             key, value = (x.repeat_interleave(shape.heads // shape.key_heads, 1) for x in (key, value))
-        mask = sees(0, 0, index[:, None], index)
         return backward(
             F.scaled_dot_product_attention(query, key, value, mask, enable_gqa=not setting.on_gpu)
         )

@@ -21,6 +21,7 @@ from mage_kernels.attention import Scoring
 from mage_kernels.head import Head, Objective, Targets, fused, head_loss, token_logprobs
 from mage_kernels.logits import LogitTransform
 from mage_kernels.paged_attention import PageTables, paged_attention
+from mage_kernels.self_check import Workload, check_kernel
 from mage_kernels.tree_layout import TreeLayout
 
 gpu_head = pytest.importorskip("mage_kernels.gpu.head")
@@ -242,3 +243,9 @@ def test_tree_tokens_beyond_two_to_the_31():
     last = [tensor[-length:].double() for tensor in inputs]
     expected = output_and_gradients(last, one, scoring, "reference", last[0])
     assert_close([tensor[-length:] for tensor in actual], expected, torch.bfloat16)
+
+
+@pytest.mark.parametrize("operation", ["head", "tree_attention", "paged_attention"])
+def test_the_start_up_check_passes_in_16_bits(operation):
+    result = check_kernel(operation, "triton", Workload(DEVICE, list(TOLERANCES)[-1], caps_logits=True))
+    assert result.passed, result.detail

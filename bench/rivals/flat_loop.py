@@ -95,7 +95,9 @@ class FlatLoop:
         """Log-probs at each reply token, [tokens, vocabulary], and the tokens that were sampled."""
         device, dtype, reply = self._setting.device, self._setting.dtype, _lengths(batch[0])[1]
         ids = torch.tensor([each.row.prompt + each.row.reply.ids for each in batch], device=device)
-        with torch.autocast(device.type, torch.bfloat16, enabled=dtype == torch.bfloat16):
+        with torch.autocast(
+            device.type, torch.bfloat16, enabled=dtype == torch.bfloat16, cache_enabled=False
+        ):
             logits = self.model(input_ids=ids[:, :-1], logits_to_keep=reply, use_cache=False).logits
         return logits.flatten(0, 1).log_softmax(-1, dtype=torch.float32), ids[:, -reply:].flatten()
 

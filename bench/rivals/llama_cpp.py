@@ -12,7 +12,8 @@ from bench.race import Phases, Run, unless_installed
 from bench.setting import Setting
 
 PROGRAM = "llama-batched-bench"
-_faster_setting: dict[int, str] = {}  # of its flash attention, by batch size
+_CHOICES = ("-fa on", "-fa off", "-fa on -kvu", "-fa off -kvu")  # flash attention; one cache for all
+_best_choice: dict[int, str] = {}  # by batch size
 
 
 def why_skipped(setting: Setting) -> str | None:
@@ -25,18 +26,20 @@ def llama_cpp(setting: Setting, folder: Path, prefix: int, batch: int, steps: in
     model = folder / "model.gguf"
     if not model.exists():
         _write_model(setting, model)
-    common = f"-npp {prefix} -npl {batch} -t {torch.get_num_threads()} -pps -kvu -ctk f32 -ctv f32"
+    common = f"-npp {prefix} -npl {batch} -t {torch.get_num_threads()} -pps -ctk f32 -ctv f32"
 
-    def seconds(steps: int, flash_attention: str) -> float:
-        options = f"{common} -ntg {steps} -c {prefix + batch * (steps + 8)} -fa {flash_attention}"
-        command = [PROGRAM, "-m", str(model), *options.split(), "--output-format", "jsonl"]
-        done = subprocess.run(command, capture_output=True, text=True, check=True)
+    def seconds(steps: int, choice: str) -> float:
+        context = prefix + batch * (steps + 8) if "-kvu" in choice else batch * (prefix + steps + 8)
+        options = f"{common} -ntg {steps} -c {context} {choice} --output-format jsonl"
+        done = subprocess.run(
+            [PROGRAM, "-m", model, *options.split()], capture_output=True, text=True, check=True
+        )
         line = next(line for line in (done.stdout + done.stderr).splitlines() if '"t_tg"' in line)
         return json.loads(line[line.index("{") :])["t_tg"]
 
-    if batch not in _faster_setting:
-        _faster_setting[batch] = min("on", "off", key=lambda choice: seconds(3, choice))
-    return lambda: Phases(all=seconds(steps, _faster_setting[batch]))
+    if batch not in _best_choice:
+        _best_choice[batch] = min(_CHOICES, key=lambda choice: seconds(4, choice))
+    return lambda: Phases(all=seconds(steps, _best_choice[batch]))
 
 
 def _write_model(setting: Setting, path: Path) -> None:

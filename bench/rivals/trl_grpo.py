@@ -4,6 +4,7 @@ import random
 import tempfile
 from typing import Any
 
+import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast, PrinterCallback, TrainerCallback
 
@@ -35,6 +36,8 @@ def trl_grpo(setting: Setting, workload: Workload) -> Run:
     prompts = {credited.row.prompt for credited in workload.made_up_rows()}
     texts = [" ".join(f"w{token}" for token in prompt) for prompt in sorted(prompts)]
 
+    optimiser = torch.optim.AdamW(model.parameters(), config.lr, fused=True)  # its state outlives the warm-up
+
     def reward(completions: list[str], **_: Any) -> list[float | None]:
         return [random.Random(text).random() for text in completions]
 
@@ -49,7 +52,7 @@ def trl_grpo(setting: Setting, workload: Workload) -> Run:
                 max_completion_length=reply,
                 generation_kwargs={"min_new_tokens": reply},
                 beta=0.0,
-                learning_rate=config.lr,
+                lr_scheduler_type="constant",
                 use_cpu=not setting.on_gpu,
                 bf16=setting.dtype.itemsize == 2,
                 gradient_checkpointing=config.gradient_checkpointing,
@@ -59,7 +62,13 @@ def trl_grpo(setting: Setting, workload: Workload) -> Run:
             )
             timer, data = _StepTimer(), Dataset.from_dict({"prompt": texts[:groups]})
             trainer = GRPOTrainer(
-                model, reward, arguments, data, processing_class=tokenizer, callbacks=[timer]
+                model,
+                reward,
+                arguments,
+                data,
+                processing_class=tokenizer,
+                callbacks=[timer],
+                optimizers=(optimiser, None),
             )
             trainer.remove_callback(PrinterCallback)
             trainer.train()
