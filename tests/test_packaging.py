@@ -58,15 +58,19 @@ def checkout(tmp_path_factory):
 
 
 @pytest.mark.packaging
-@pytest.mark.parametrize("kind", ["wheel", "sdist", "git"])
-def test_an_install_trains_on_the_native_kernels(kind, checkout, tmp_path):
-    source = f"git+{checkout.as_uri()}"
-    if kind != "git":
-        call(
-            sys.executable, "-m", "build", f"--{kind}", "--outdir", tmp_path / "dist", checkout, cwd=tmp_path
-        )
-        (source,) = (tmp_path / "dist").iterdir()
-    assert "Kernels  native" in install_and_train(source, tmp_path)[1]
+def test_a_wheel_built_from_the_sdist_trains_on_the_native_kernels(checkout, tmp_path):
+    """pip installs an sdist by the same route."""
+    call(sys.executable, "-m", "build", "--outdir", tmp_path / "dist", checkout, cwd=tmp_path)
+    (wheel,) = (tmp_path / "dist").glob("*.whl")
+    assert "Kernels  native" in install_and_train(wheel, tmp_path)[1]
+    assert not shutil.which("nvcc") or list(tmp_path.glob("site/mage_kernels/_cuda.*"))
+
+
+@pytest.mark.packaging
+def test_a_git_url_trains_on_the_native_kernels_even_if_nvcc_fails(checkout, tmp_path):
+    log, output = install_and_train(f"git+{checkout.as_uri()}", tmp_path, CUDACXX=shutil.which("false"))
+    assert "did not build the CUDA kernels" in log
+    assert "Kernels  native" in output
 
 
 @pytest.mark.packaging
@@ -74,13 +78,6 @@ def test_without_a_compiler_the_install_warns_and_the_reference_runs(checkout, t
     log, output = install_and_train(f"git+{checkout.as_uri()}", tmp_path, CXX="/no/such/compiler")
     assert "No usable C++ toolchain" in log
     assert "warning: running on the slower reference kernels" in output
-
-
-@pytest.mark.packaging
-def test_an_nvcc_that_fails_costs_only_the_cuda_kernels(checkout, tmp_path):
-    log, output = install_and_train(f"git+{checkout.as_uri()}", tmp_path, CUDACXX=shutil.which("false"))
-    assert "did not build the CUDA kernels" in log
-    assert "Kernels  native" in output
 
 
 def test_the_kernels_folder_does_not_hide_the_package_that_transformers_imports():
