@@ -17,19 +17,23 @@ settings.register_profile(
 settings.load_profile("default")
 
 
-NEED_THE_NETWORK = {"pretrained": "download a model", "packaging": "build and install the package"}
+ON_REQUEST = {
+    "pretrained": "download a model",
+    "packaging": "build and install the package",
+    "slow": "compile every Triton kernel, or train in its interpreter",
+}
 
 
 def pytest_addoption(parser):
-    for marker, purpose in NEED_THE_NETWORK.items():
+    for marker, purpose in ON_REQUEST.items():
         parser.addoption(f"--{marker}", action="store_true", help=f"also run the tests that {purpose}")
 
 
 def pytest_collection_modifyitems(config, items):
-    for marker in NEED_THE_NETWORK:
+    for marker in ON_REQUEST:
         for item in items:
             if item.get_closest_marker(marker) and not config.getoption(marker):
-                item.add_marker(pytest.mark.skip(reason=f"needs the network: pass --{marker}"))
+                item.add_marker(pytest.mark.skip(reason=f"runs with --{marker}"))
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))

@@ -5,6 +5,7 @@ import math
 import os
 import subprocess
 import sys
+from importlib.metadata import version
 from itertools import product
 
 import pytest
@@ -65,7 +66,7 @@ def test_the_run_folder(capsys):
     assert (config["format"], config["reward_scale"], config["versions"]["torch"]) == (
         1,
         5,
-        torch.__version__,
+        version("torch"),
     )
     assert [line["iteration"] for line in metrics] == [1, 2]
     assert {"loss", "grad_norm", "entropy", "logprob_gap", "rollout_seconds", "update_seconds"} < set(
@@ -142,6 +143,7 @@ def test_how_a_run_is_computed_does_not_change_it(flags):
         assert (ours["rollout_tokens"] > theirs["rollout_tokens"]) == ("cache" in flags)
 
 
+@pytest.mark.slow
 def test_triton_trains_as_the_reference_does():
     pytest.importorskip("triton")
     expected, actual = (

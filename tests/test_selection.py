@@ -1,3 +1,5 @@
+from importlib.metadata import version
+
 import pytest
 import torch
 
@@ -144,7 +146,7 @@ def _without_the_slow_interpreter(monkeypatch):
 def test_the_doctor_passes_sound_kernels(capsys):
     doctor.main(["--device", "cpu"])
     printed = capsys.readouterr().out
-    assert all(text in printed for text in (torch.__version__, "layers            ok", "auto takes native"))
+    assert all(text in printed for text in (version("torch"), "layers            ok", "auto takes native"))
 
 
 @pytest.mark.usefixtures("_without_the_slow_interpreter")

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 pytest.importorskip("triton")
+pytestmark = pytest.mark.slow
 
 SHARED_MEMORY = {80: 99 * 1024, 90: 227 * 1024}  # for 80, what consumer cards of that generation allow
 TRAINING_ATTENTION = {"_forward", "_query_gradient", "_key_gradient"}
