@@ -28,6 +28,7 @@ foreach(name IN LISTS MAGE_INSTRUCTION_SETS)
     csrc/group_normalise.cpp
     csrc/head.cpp
     csrc/layer_steps.cpp
+    csrc/packed_layer.cpp
     csrc/packed_linear.cpp
     csrc/paged_attention.cpp
     csrc/sampling.cpp

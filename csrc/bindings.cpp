@@ -37,6 +37,10 @@ struct Argument<Heads> : StructArgument<Heads, float*, int64_t, int64_t, int64_t
 template <>
 struct Argument<Matrix> : StructArgument<Matrix, float*, int64_t, int64_t, int64_t> {};
 template <>
+struct Argument<Norm> : StructArgument<Norm, const float*, float> {};
+template <>
+struct Argument<PackedLinear> : StructArgument<PackedLinear, const float*, const float*, int64_t> {};
+template <>
 struct Argument<Scoring> : StructArgument<Scoring, float, float, int64_t> {};
 template <>
 struct Argument<LogitTransform> : StructArgument<LogitTransform, float, float, float> {};
@@ -64,10 +68,11 @@ PYBIND11_MODULE(MAGE_MODULE, module) {
   mage::bind(module, "pack_weight", mage::pack_weight);
   mage::bind(module, "packed_linear", mage::packed_linear);
   mage::bind(module, "rms_norm", mage::rms_norm);
-  mage::bind(module, "rotate", mage::rotate);
   mage::bind(module, "gate_silu", mage::gate_silu);
   mage::bind(module, "rms_norm_backward", mage::rms_norm_backward);
   mage::bind(module, "gate_silu_backward", mage::gate_silu_backward);
+  mage::bind(module, "before_attention", mage::before_attention);
+  mage::bind(module, "after_attention", mage::after_attention);
   module.attr("PANEL") = mage::kPanel;
 #ifdef _OPENMP
   module.attr("THREADED") = true;

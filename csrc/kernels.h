@@ -37,6 +37,17 @@ struct LossSettings {
   double clip_low, clip_high, dual_clip, kl_coef, kl_limit, log_ratio_limit;
 };
 
+// A null weight or bias means that there is none.
+struct Norm {
+  const float* weight;
+  float epsilon;
+};
+
+struct PackedLinear {
+  const float *panels, *bias;
+  int64_t outputs;
+};
+
 // Row r owns entries [entry_start[r], entry_start[r + 1]). Without `advantage` only logp and entropy
 // are written; with it the logits are replaced by the gradient of the summed loss.
 void head_rows(Matrix logits, LogitTransform transform, const int64_t* entry_start,
@@ -67,7 +78,8 @@ void group_normalise(const double* values, const int64_t* group, int64_t count, 
                      bool divide_by_std, double epsilon, double* out);
 
 // packed is [ceil(outputs / panel), inputs, panel].
-void pack_weight(Matrix weight, float* packed);
+void pack_weight(const float* weight, int64_t output_stride, int64_t input_stride, int64_t outputs,
+                 int64_t inputs, float* packed);
 void packed_linear(Matrix input, const float* packed, Matrix out, bool accumulate);
 
 // `out` may be `input`.
@@ -80,5 +92,12 @@ void rms_norm_backward(Matrix input, const float* weight, float epsilon, Matrix 
 // out = silu(gate) * up, and may be `gate`.
 void gate_silu(Matrix gate, Matrix up, Matrix out);
 void gate_silu_backward(Matrix gate, Matrix up, Matrix grad_out, Matrix grad_gate, Matrix grad_up);
+
+// `heads` gets each token's query heads, key heads and value heads, in that order.
+void before_attention(Matrix residual, Norm norm, PackedLinear into_heads, int64_t query_heads,
+                      int64_t key_heads, Norm query_norm, Norm key_norm, Matrix cos, Matrix sin, Heads heads);
+// Adds to `residual`. The outputs of `into_mlp` are the gates, then what they multiply.
+void after_attention(Matrix attended, PackedLinear from_heads, Norm norm, PackedLinear into_mlp,
+                     PackedLinear from_mlp, Matrix residual);
 
 }  // namespace mage

@@ -26,6 +26,8 @@ template <int Rows, bool Fetch>
 inline void multiply_block(Strided a, const float* b, int64_t b_stride, int64_t depth, float* c,
                            int64_t c_stride, bool accumulate, Ahead ahead) {
   Floats left[Rows] = {}, right[Rows] = {};
+  if (Fetch)  // the hardware does not follow a walk down C's columns
+    for (int i = 0; i < Rows; ++i) __builtin_prefetch(c + i * c_stride, 1);
 #pragma GCC unroll 2
   for (int64_t k = 0; k < depth; ++k) {
     if (Fetch) __builtin_prefetch(reinterpret_cast<const void*>(ahead.address + k * ahead.step), 0, 2);

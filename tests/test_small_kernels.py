@@ -1,3 +1,4 @@
+import copy
 import os
 import subprocess
 import sys
@@ -10,10 +11,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kernel_inputs import far_apart, relative_error
+from mage_fast.sampler.fused_layer import FusedLayer
 from mage_kernels import native
+from mage_kernels.attention import Scoring
 from mage_kernels.group_normalise import group_normalise
-from mage_kernels.layer_steps import gate_silu, rms_norm, rotate_
-from mage_kernels.packed_linear import PackedWeight
+from mage_kernels.layer_steps import gate_silu, rms_norm
+from mage_kernels.packed_linear import PackedWeight, linear
+from small_models import policy_and_original
 
 
 @pytest.mark.parametrize("divide", [False, True])
@@ -43,9 +47,21 @@ def test_packed_linear_matches_fp64(rows, inputs, outputs):
     x, weight, bias = torch.randn(rows, inputs), torch.randn(outputs, inputs), torch.randn(outputs)
     packed = PackedWeight(torch.zeros_like(weight))
     packed.repack(weight)
-    expected, earlier = F.linear(x.double(), weight.double(), bias.double()), torch.randn(rows, outputs)
+    expected = F.linear(x.double(), weight.double(), bias.double())
     assert relative_error(packed.linear(x, bias), expected) < 1e-5
-    assert relative_error(packed.linear(x, bias, onto=earlier.clone()), expected + earlier) < 1e-5
+
+
+@pytest.mark.parametrize("frozen", [None, 0, 1])
+@pytest.mark.parametrize(("rows", "inputs", "outputs"), [(1, 1, 5), (7, 33, 64), (160, 576, 131)])
+def test_the_packed_product_has_torchs_gradients(rows, inputs, outputs, frozen):
+    tensors = torch.randn(1, inputs, rows).mT, torch.randn(outputs, 2 * inputs)[:, ::2], torch.randn(outputs)
+    upstream, outcomes = torch.randn(1, outputs, rows).mT, []
+    for backend, dtype in (("native", torch.float32), ("reference", torch.float64)):
+        leaves = [x.to(dtype).detach().requires_grad_(index != frozen) for index, x in enumerate(tensors)]
+        out = linear(*leaves, backend)
+        outcomes.append([out, *torch.autograd.grad(out, [x for x in leaves if x.requires_grad], upstream)])
+    for actual, exact in zip(*outcomes, strict=True):
+        assert relative_error(actual, exact) < 1e-5
 
 
 @pytest.mark.parametrize(("tokens", "dim"), [(1, 6), (3, 22), (200, 64)])
@@ -62,11 +78,28 @@ def test_layer_steps_match_their_formulas(tokens, dim):
         outcomes.append([*outs, *gradients[0], *gradients[1]])
     for actual, exact in zip(*outcomes, strict=True):
         assert relative_error(actual, exact) < 1e-5
-    cos, sin = torch.randn(2, tokens, dim)
-    first, second = x.double().chunk(2, -1)
-    expected = x * cos[:, None] + torch.cat([-second, first], -1) * sin[:, None]
-    rotate_(x, cos, sin)
-    assert relative_error(x, expected) < 1e-6
+
+
+@pytest.mark.parametrize(("tokens", "family"), [(1, "llama"), (3, "qwen2"), (200, "qwen3")])
+@torch.no_grad()
+def test_the_packed_layer_matches_transformers_in_fp64(tokens, family):
+    sizes = {"hidden_size": 44, "intermediate_size": 51, "head_dim": 22}
+    layer = policy_and_original(family, "native", **sizes)[0].decoder.layers[0]
+    for parameter in layer.parameters():
+        parameter.normal_(std=0.3)
+    fused, hidden, angles = (
+        FusedLayer(layer, Scoring(1.0)),
+        torch.randn(1, tokens, 44),
+        torch.randn(2, 1, tokens, 22),
+    )
+
+    def mix(query, key, value, scoring):
+        return query * (key - value).repeat_interleave(2, 1)
+
+    expected = copy.deepcopy(layer).double()(hidden.double(), position_embeddings=angles.double(), attend=mix)
+    assert relative_error(fused(hidden, position_embeddings=angles, attend=mix), expected) < 1e-5
+    with pytest.raises(ValueError, match="rotary heads of 20"):
+        fused(hidden, position_embeddings=angles[..., :20], attend=mix)
 
 
 def test_packed_rows_beyond_two_to_the_31():

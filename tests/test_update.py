@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from flat_rows import CONFIG, assert_same_gradient, make_row, random_rows
+from mage_fast.model import fused_steps
 from mage_fast.update.learner import Learner
 from mage_fast.update.tree import count_distinct_tokens, split_into_trees
 from small_models import FEATURES, VOCABULARY, policy_and_original
@@ -24,17 +25,36 @@ def test_every_gradient_matches_flat_rows(family, backend, seed, budget):
     )
 
 
+@torch.no_grad()
+def move_alike(policy, original):
+    for ours, theirs in zip(policy.parameters(), original.parameters(), strict=True):
+        theirs.copy_(ours.add_(0.1 * torch.randn_like(ours)))
+
+
 def test_kl_is_from_the_initial_model(backend):
     policy, original = policy_and_original("gemma2", backend)
     config = replace(CONFIG, kl_coef=0.5, actions="text", micro_batch_tokens=60)
     learner, initial = Learner(policy, config), copy.deepcopy(original)
-    with torch.no_grad():
-        for ours, theirs in zip(policy.parameters(), original.parameters(), strict=True):
-            theirs.copy_(ours.add_(0.1 * torch.randn_like(ours)))
+    move_alike(policy, original)
     stats = assert_same_gradient(
         policy, original, random_rows(original, 0), config, learner, reference=initial
     )
     assert stats.kl > 0.01
+
+
+@pytest.mark.parametrize("family", ["llama", "phi", "qwen3_moe"])
+def test_packed_products_give_the_same_gradient_with_kl_and_checkpointing(family, monkeypatch):
+    calls, linear = [], fused_steps.linear
+    monkeypatch.setattr(fused_steps, "linear", lambda *inputs: calls.append(1) or linear(*inputs))
+    monkeypatch.setattr(fused_steps, "beats_large_products", lambda: True)
+    monkeypatch.setattr(fused_steps, "LEAST_PACKED_WIDTH", 1)
+    policy, original = policy_and_original(family, "native")
+    config = replace(CONFIG, kl_coef=0.5, actions="text", gradient_checkpointing=True)
+    learner, initial = Learner(policy, config), copy.deepcopy(original)
+    move_alike(policy, original)
+    calls.clear()
+    assert_same_gradient(policy, original, random_rows(original, 0), config, learner, reference=initial)
+    assert calls
 
 
 def test_warm_up_raises_all_allowed_tokens(backend):

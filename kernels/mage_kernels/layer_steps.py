@@ -1,4 +1,4 @@
-"""The steps of a layer between its matrix products, on a CPU. Those that end in _ work in place."""
+"""The steps of a layer between its matrix products, on a CPU, forward and backward."""
 
 from typing import Any
 
@@ -23,30 +23,9 @@ def rms_norm(x: Tensor, weight: Tensor, epsilon: float, backend: Backend) -> Ten
 def gate_silu(gate: Tensor, up: Tensor, backend: Backend) -> Tensor:
     if backend == "reference":
         return F.silu(gate) * up
+    if gate.shape != up.shape:
+        raise ValueError(f"expected the same shape, got {tuple(gate.shape)} and {tuple(up.shape)}")
     return _GateSilu.apply(_as_matrix(gate), _as_matrix(up)).view(gate.shape)
-
-
-def rms_norm_(out: Tensor, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-    """Both are [tokens, heads, dim], and may be the same."""
-    _check_alike(out, x)
-    scale = native.vector(weight, torch.float32, x.shape[2])
-    native.module().rms_norm(native.rows(x), x.shape[0], scale, epsilon, native.rows(out))
-    return out
-
-
-def gate_silu_(out: Tensor, gate: Tensor, up: Tensor) -> Tensor:
-    """All are [tokens, width], and `out` may be `gate`."""
-    _check_alike(out, gate, up)
-    native.module().gate_silu(native.rows(gate), native.rows(up), native.rows(out))
-    return out
-
-
-def rotate_(x: Tensor, cos: Tensor, sin: Tensor) -> None:
-    """Rotary positions on x, [tokens, heads, dim], where cos and sin are [tokens, dim]."""
-    tokens, _, dim = x.shape
-    if dim % 2 or not cos.shape == sin.shape == (tokens, dim):
-        raise ValueError(f"cannot rotate {tuple(x.shape)} by {tuple(cos.shape)} and {tuple(sin.shape)}")
-    native.module().rotate(native.rows(x), native.rows(cos), native.rows(sin))
 
 
 class _RmsNorm(torch.autograd.Function):
@@ -54,7 +33,8 @@ class _RmsNorm(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         ctx.save_for_backward(x, weight)
         ctx.epsilon, out = epsilon, x.new_empty(x.shape)
-        rms_norm_(out[:, None], x[:, None], weight, epsilon)
+        scale = native.vector(weight, torch.float32, x.shape[1])
+        native.module().rms_norm(native.rows(x[:, None]), len(x), scale, epsilon, native.rows(out[:, None]))
         return out
 
     @staticmethod
@@ -73,7 +53,9 @@ class _GateSilu(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
         ctx.save_for_backward(gate, up)
-        return gate_silu_(gate.new_empty(gate.shape), gate, up)
+        out = gate.new_empty(gate.shape)
+        native.module().gate_silu(*map(native.rows, (gate, up, out)))
+        return out
 
     @staticmethod
     @once_differentiable
@@ -87,9 +69,3 @@ class _GateSilu(torch.autograd.Function):
 
 def _as_matrix(x: Tensor) -> Tensor:
     return native.with_contiguous_rows(x.reshape(-1, x.shape[-1]))
-
-
-def _check_alike(first: Tensor, *others: Tensor) -> None:
-    for other in others:
-        if other.shape != first.shape:
-            raise ValueError(f"expected the same shape, got {tuple(first.shape)} and {tuple(other.shape)}")

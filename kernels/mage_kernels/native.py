@@ -24,7 +24,7 @@ def vector(tensor: Tensor | None, dtype: torch.dtype, length: int) -> int:
     """The address of `length` contiguous elements; null for None."""
     if tensor is None:
         return 0
-    _check(tensor, dtype)
+    check_type(tensor, dtype)
     check_vector(tensor, dtype, length)
     return tensor.data_ptr()
 
@@ -37,7 +37,7 @@ def check_vector(tensor: Tensor | None, dtype: torch.dtype, length: int) -> None
 
 def rows(tensor: Tensor) -> tuple[int, ...]:
     """A float tensor as a `Matrix` (2 dimensions) or as `Heads` (3): address, outer strides, sizes."""
-    _check(tensor, torch.float32)
+    check_type(tensor, torch.float32)
     *outer, last = tensor.stride()
     *_, count, width = tensor.shape
     if last != 1 and width != 1:
@@ -49,6 +49,6 @@ def with_contiguous_rows(tensor: Tensor) -> Tensor:
     return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
 
 
-def _check(tensor: Tensor, dtype: torch.dtype) -> None:
+def check_type(tensor: Tensor, dtype: torch.dtype) -> None:
     if not tensor.is_cpu or tensor.dtype != dtype:
         raise TypeError(f"native kernels need {dtype} on the CPU, got {tensor.dtype} on {tensor.device}")

@@ -1,9 +1,14 @@
-"""A linear layer for inference on weights packed once. Its reference is `torch.nn.functional.linear`."""
+"""Linear layers on packed weights: packed once for inference, or at each call under autograd."""
+
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
 from mage_kernels import native
+from mage_kernels.backend import Backend
 
 
 def packing_pays() -> bool:
@@ -11,26 +16,56 @@ def packing_pays() -> bool:
     return native.instruction_set() != "portable" and native.module().THREADED
 
 
+def beats_large_products() -> bool:
+    """Only where it was measured to: against Intel's MKL, on an AMD processor with AVX2."""
+    processor = getattr(torch.cpu, "get_capabilities", dict)()
+    is_amd = "AMD" in processor.get("cpu_name", "")
+    return (
+        is_amd and torch.backends.mkl.is_available() and native.instruction_set() == "avx2" and packing_pays()
+    )
+
+
 class PackedWeight:
     def __init__(self, weight: Tensor) -> None:  # [outputs, inputs]
         self.outputs, self.inputs = weight.shape
         panel = native.module().PANEL
-        self._panels = torch.empty(-(-self.outputs // panel), self.inputs, panel, dtype=torch.float32)
+        self.panels = torch.empty(-(-self.outputs // panel), self.inputs, panel, dtype=torch.float32)
         self.repack(weight)
 
     def repack(self, weight: Tensor) -> None:
         if weight.shape != (self.outputs, self.inputs):
             raise ValueError(f"expected a {self.outputs} x {self.inputs} weight, got {tuple(weight.shape)}")
-        weight = native.with_contiguous_rows(weight)
-        native.module().pack_weight(native.rows(weight), self._panels.data_ptr())
+        native.check_type(weight, torch.float32)
+        native.module().pack_weight(
+            weight.data_ptr(), *weight.stride(), *weight.shape, self.panels.data_ptr()
+        )
 
-    def linear(self, x: Tensor, bias: Tensor | None = None, onto: Tensor | None = None) -> Tensor:
-        """[rows, inputs] -> [rows, outputs], which is added to `onto` if that is given."""
-        rows = x.shape[0]
-        out = x.new_empty(rows, self.outputs) if onto is None else onto
-        if x.shape != (rows, self.inputs) or out.shape != (rows, self.outputs):
-            shapes = f"{tuple(x.shape)} to {tuple(out.shape)}"
-            raise ValueError(f"a layer from {self.inputs} to {self.outputs} cannot take {shapes}")
-        x, panels = native.with_contiguous_rows(x), self._panels.data_ptr()
-        native.module().packed_linear(native.rows(x), panels, native.rows(out), onto is not None)
+    def linear(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        """[rows, inputs] -> [rows, outputs]"""
+        if x.shape[1:] != (self.inputs,):
+            raise ValueError(f"a layer of {self.inputs} inputs cannot take {tuple(x.shape)}")
+        x, out = native.with_contiguous_rows(x), x.new_empty(x.shape[0], self.outputs)
+        native.module().packed_linear(native.rows(x), self.panels.data_ptr(), native.rows(out), False)
         return out if bias is None else out.add_(bias)
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None, backend: Backend) -> Tensor:
+    if backend == "reference":
+        return F.linear(x, weight, bias)
+    out = _Product.apply(x.reshape(-1, x.shape[-1]), weight).view(*x.shape[:-1], len(weight))
+    return out if bias is None else out + bias
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        return PackedWeight(weight).linear(x)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        x, weight = ctx.saved_tensors
+        grad_x = PackedWeight(weight.T).linear(grad_out) if ctx.needs_input_grad[0] else None
+        # Here both sides would need packing, and the library is then as fast.
+        return grad_x, grad_out.T @ x if ctx.needs_input_grad[1] else None

@@ -17,7 +17,7 @@ from mage_kernels.group_normalise import group_normalise
 from mage_kernels.head import Head, Objective, Targets, head_loss, token_logprobs
 from mage_kernels.layer_steps import gate_silu, rms_norm
 from mage_kernels.logits import LogitTransform
-from mage_kernels.packed_linear import PackedWeight
+from mage_kernels.packed_linear import linear
 from mage_kernels.paged_attention import PageTables, paged_attention
 from mage_kernels.sampling import sample
 from mage_kernels.transfer import CPU
@@ -145,13 +145,11 @@ def _group_normalise(inputs: _Inputs, backend: Backend) -> Iterator[Tensor]:
 
 
 def _layers(inputs: _Inputs, backend: Backend) -> Iterator[Tensor]:
-    x, weight = inputs.normal(11, 40), inputs.normal(70, 40)
-    yield PackedWeight(weight).linear(x) if backend == "native" else x @ weight.T
-    x, scale, up = leaves = [
-        inputs.normal(*shape).requires_grad_() for shape in ((150, 43), (43,), (150, 43))
+    x, scale, weight, up = leaves = [
+        inputs.normal(*shape).requires_grad_() for shape in ((150, 43), (43,), (70, 43), (150, 70))
     ]
-    out = gate_silu(rms_norm(x, scale, 0.1, backend), up, backend)
-    yield from (out, *torch.autograd.grad(out, leaves, inputs.normal(150, 43)))
+    out = gate_silu(linear(rms_norm(x, scale, 0.1, backend), weight, None, backend), up, backend)
+    yield from (out, *torch.autograd.grad(out, leaves, inputs.normal(150, 70)))
 
 
 CHECKS: dict[str, Callable[[_Inputs, Backend], Iterator[Tensor]]] = {

@@ -1,4 +1,4 @@
-"""Runs Llama-style layers' norms and gated activations on our kernels, which keep less for backward."""
+"""Moves the update's linear layers, and Llama-style norms and gated activations, onto our CPU kernels."""
 
 import warnings
 from functools import partial
@@ -8,10 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from mage_kernels.layer_steps import gate_silu, rms_norm
+from mage_kernels.packed_linear import beats_large_products, linear
 
 # By name, since a short probe cannot show what another family does only at far positions or large values.
 _KNOWN = {f"{family}DecoderLayer" for family in ("Llama", "Mistral", "Qwen2", "Qwen3")}
 _TOLERANCE = 1e-4
+LEAST_PACKED_WIDTH = 128  # narrower products are too quick to repay a call from Python
 
 
 def is_llama_style(layer: Any) -> bool:
@@ -31,6 +33,9 @@ def agrees(module: nn.Module, fused: Tensor, stock: Tensor) -> bool:
 def fuse_steps(decoder: nn.Module) -> None:
     generator = torch.Generator().manual_seed(0)
     layer: Any
+    for layer in decoder.modules() if beats_large_products() else ():
+        if type(layer) is nn.Linear and min(layer.weight.shape) >= LEAST_PACKED_WIDTH:
+            layer.forward = partial(_linear, layer)
     for layer in filter(is_llama_style, decoder.modules()):
         for module in layer.modules():
             if type(module).__name__.endswith("RMSNorm"):
@@ -42,6 +47,10 @@ def fuse_steps(decoder: nn.Module) -> None:
             probe = torch.randn(3, width, generator=generator) * torch.tensor([[1e-3], [1], [30]])
             if agrees(module, fused(probe), module.forward(probe)):
                 module.forward = fused
+
+
+def _linear(module: nn.Linear, x: Tensor) -> Tensor:
+    return linear(x, module.weight, module.bias, "native")
 
 
 def _norm(module: Any, x: Tensor) -> Tensor:
