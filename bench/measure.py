@@ -6,7 +6,7 @@ import gc
 import re
 import time
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
@@ -14,6 +14,9 @@ from typing import NamedTuple
 import torch
 
 from bench.setting import Setting
+
+# The side of a square matrix product, and the floats that are read.
+_PROBES = {"smoke": (256, 2**20), "quick": (1536, 2**27), "full": (2304, 2**27), "gpu": (8192, 2**29)}
 
 
 class Rates(NamedTuple):
@@ -34,11 +37,9 @@ def seconds_of(work: Callable[[], object]) -> float:
 
 
 def machine_rates(setting: Setting) -> Rates:
-    side, floats = (
-        (256, 2**20) if setting.size == "smoke" else (8192, 2**29) if setting.on_gpu else (2304, 2**27)
-    )
+    side, floats = _PROBES["gpu" if setting.on_gpu and setting.size != "smoke" else setting.size]
     a, b, out = setting.normal(3, side, side)
-    memory = torch.ones(floats, device=setting.device)
+    memory = torch.ones(floats, device=setting.device) if setting.on_gpu else _kept_ones(floats)
 
     def typical(work: Callable[[], object]) -> float:
         work()
@@ -47,6 +48,12 @@ def machine_rates(setting: Setting) -> Rates:
     # The best of the three layouts that training uses, since a slow one would flatter us.
     fastest = min(typical(partial(torch.mm, *pair, out=out)) for pair in ((a, b), (a, b.T), (a.T, b)))
     return Rates(2 * side**3 / fastest, memory.nbytes / typical(memory.sum))
+
+
+@cache
+def _kept_ones(count: int) -> torch.Tensor:
+    """Faulting them in again would take longer than most benchmarks."""
+    return torch.ones(count)
 
 
 class PeakMemory:

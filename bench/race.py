@@ -114,17 +114,23 @@ def run_race(
     """The first contender is ours, and the one that pytest-benchmark times. Ratios are to its time."""
     ours, *rivals = lanes = [_Lane(contender, setting.on_gpu, contender.skipped) for contender in contenders]
     samples: list[Rates] = []
+    rounds = setting.rounds(rounds)
+
+    def sample_rates() -> None:
+        """A shared machine's speed swings from second to second, so a long, lone round gets more samples."""
+        samples.extend(
+            machine_rates(setting) for _ in range(3 if (setting.size, rounds) == ("full", 1) else 1)
+        )
 
     def before_ours() -> None:
         for rival in rivals:
             rival.play_round()
         if len(samples) < 3:  # a kernel's many short rounds need no more
-            samples.append(machine_rates(setting))
+            sample_rates()
         ours.prepare()
 
-    rounds = setting.rounds(rounds)
     benchmark.pedantic(ours.run, setup=before_ours, teardown=ours.finish, rounds=rounds)
-    samples.append(machine_rates(setting))
+    sample_rates()
     rates = Rates(*map(median, zip(*samples, strict=True)))
     results = {lane.contender.name: lane.result(work, rates) for lane in lanes}
     for result in results.values():
