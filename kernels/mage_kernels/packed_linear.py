@@ -18,7 +18,7 @@ def packing_pays() -> bool:
 
 def beats_large_products() -> bool:
     """Only where it was measured to: against Intel's MKL, on an AMD processor with AVX2."""
-    processor = getattr(torch.cpu, "get_capabilities", dict)()
+    processor: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
     is_amd = "AMD" in processor.get("cpu_name", "")
     return (
         is_amd and torch.backends.mkl.is_available() and native.instruction_set() == "avx2" and packing_pays()

@@ -33,9 +33,8 @@ def agrees(module: nn.Module, fused: Tensor, stock: Tensor) -> bool:
 def fuse_steps(decoder: nn.Module) -> None:
     generator = torch.Generator().manual_seed(0)
     layer: Any
-    for layer in decoder.modules() if beats_large_products() else ():
-        if type(layer) is nn.Linear and min(layer.weight.shape) >= LEAST_PACKED_WIDTH:
-            layer.forward = partial(_linear, layer)
+    for layer in filter(_is_wide_linear, decoder.modules()) if beats_large_products() else ():
+        layer.forward = partial(_linear, layer)
     for layer in filter(is_llama_style, decoder.modules()):
         for module in layer.modules():
             if type(module).__name__.endswith("RMSNorm"):
@@ -47,6 +46,10 @@ def fuse_steps(decoder: nn.Module) -> None:
             probe = torch.randn(3, width, generator=generator) * torch.tensor([[1e-3], [1], [30]])
             if agrees(module, fused(probe), module.forward(probe)):
                 module.forward = fused
+
+
+def _is_wide_linear(module: nn.Module) -> bool:
+    return type(module) is nn.Linear and min(module.weight.shape) >= LEAST_PACKED_WIDTH
 
 
 def _linear(module: nn.Linear, x: Tensor) -> Tensor:
