@@ -5,7 +5,8 @@ import torch
 import torch.nn.functional as F
 
 from bench.race import OURS, Work, kernel
-from mage_kernels.packed_linear import PackedWeight, linear
+from mage_kernels.packed_linear import PackedWeight
+from mage_kernels.product import linear
 
 
 @pytest.mark.parametrize("rows", [8, 64])

@@ -37,6 +37,8 @@ struct Argument<Heads> : StructArgument<Heads, float*, int64_t, int64_t, int64_t
 template <>
 struct Argument<Matrix> : StructArgument<Matrix, float*, int64_t, int64_t, int64_t> {};
 template <>
+struct Argument<Strided> : StructArgument<Strided, const float*, int64_t, int64_t> {};
+template <>
 struct Argument<Norm> : StructArgument<Norm, const float*, float> {};
 template <>
 struct Argument<PackedLinear> : StructArgument<PackedLinear, const float*, const float*, int64_t> {};
@@ -67,6 +69,7 @@ PYBIND11_MODULE(MAGE_MODULE, module) {
   mage::bind(module, "group_normalise", mage::group_normalise);
   mage::bind(module, "pack_weight", mage::pack_weight);
   mage::bind(module, "packed_linear", mage::packed_linear);
+  mage::bind(module, "product", mage::product);
   mage::bind(module, "rms_norm", mage::rms_norm);
   mage::bind(module, "gate_silu", mage::gate_silu);
   mage::bind(module, "rms_norm_backward", mage::rms_norm_backward);

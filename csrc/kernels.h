@@ -22,6 +22,15 @@ struct Matrix {
   float* row(int64_t index) const { return data + index * stride; }
 };
 
+// Read one element at a time, so a transpose costs nothing.
+struct Strided {
+  const float* data;
+  int64_t row_stride, column_stride;
+  Strided from(int64_t row, int64_t column) const {
+    return {data + row * row_stride + column * column_stride, row_stride, column_stride};
+  }
+};
+
 // 0 turns the soft cap or the window off.
 struct Scoring {
   float scale, softcap;
@@ -81,6 +90,8 @@ void group_normalise(const double* values, const int64_t* group, int64_t count, 
 void pack_weight(const float* weight, int64_t output_stride, int64_t input_stride, int64_t outputs,
                  int64_t inputs, float* packed);
 void packed_linear(Matrix input, const float* packed, Matrix out, bool accumulate);
+// out (+)= left[rows, depth] right[depth, columns], packing both as it goes. The depth is at least 1.
+void product(Strided left, Strided right, int64_t depth, Matrix out, bool accumulate);
 
 // `out` may be `input`.
 void rms_norm(Heads input, int64_t tokens, const float* weight, float epsilon, Heads out);

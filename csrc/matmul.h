@@ -1,6 +1,7 @@
 // The register-blocked matrix product behind attention and the packed linear layer.
 #pragma once
 
+#include "kernels.h"
 #include "simd.h"
 
 namespace mage {
@@ -8,12 +9,6 @@ namespace mage {
 // 6 x 2 accumulators, two vectors of B and one of A fill AVX2's 16 registers.
 constexpr int kBlockRows = 6;
 constexpr int kPanel = 2 * kLanes;
-
-// Read one element at a time, so a transpose costs nothing.
-struct Strided {
-  const float* data;
-  int64_t row_stride, column_stride;
-};
 
 // Memory to fetch while multiplying: `step` bytes of it for each step of the depth.
 struct Ahead {

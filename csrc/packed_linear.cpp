@@ -1,5 +1,7 @@
-// A linear layer on weights laid out once as panels. A library GEMM packs them again at every call,
-// which at decoding's batch sizes costs as much as the product.
+// Matrix products whose right side is laid out as panels. For decoding that is done once: a library GEMM
+// packs the weights again at every call, which at those batch sizes costs as much as the product.
+#include <memory>
+
 #include "kernels.h"
 #include "matmul.h"
 
@@ -7,10 +9,12 @@ namespace mage {
 namespace {
 
 constexpr int64_t kRows = 12 * kBlockRows;  // these inputs stay in L2 while the panels stream past
+constexpr int64_t kDepth = 768, kColumns = 1536;  // of the part of a product's right side that is packed at once
 
-void multiply_panel(Matrix input, const float* packed, Matrix out, bool accumulate, int64_t row, int64_t first) {
-  const int64_t rows = std::min(kRows, input.rows - row), width = out.columns - first, depth = input.columns;
-  const Strided inputs{input.row(row), input.stride, 1};
+// `inputs` starts at `row`.
+void multiply_panel(Strided inputs, int64_t depth, const float* packed, Matrix out, bool accumulate, int64_t row,
+                    int64_t first) {
+  const int64_t rows = std::min(kRows, out.rows - row), width = out.columns - first;
   const float* panel = packed + first * depth;
   if (width >= kPanel)
     return matmul<true>(rows, kPanel, depth, inputs, panel, kPanel, out.row(row) + first, out.stride, accumulate);
@@ -19,6 +23,33 @@ void multiply_panel(Matrix input, const float* packed, Matrix out, bool accumula
   for (int64_t i = 0; i < rows; ++i) {
     float* target = out.row(row + i) + first;
     for (int64_t j = 0; j < width; ++j) target[j] = ragged[i * kPanel + j] + (accumulate ? target[j] : 0);
+  }
+}
+
+// Keeps the source's order, so that the copy reads whole cache lines.
+Strided compact(Strided source, int64_t rows, int64_t depth, float* copy) {
+  if (source.row_stride == 1) {
+    for (int64_t k = 0; k < depth; ++k) std::copy_n(source.from(0, k).data, rows, copy + k * kRows);
+    return {copy, 1, kRows};
+  }
+  for (int64_t i = 0; i < rows; ++i)
+    for (int64_t k = 0; k < depth; ++k) copy[i * depth + k] = *source.from(i, k).data;
+  return {copy, depth, 1};
+}
+
+void multiply_strided(Strided left, int64_t depth, const float* packed, Matrix out, bool accumulate) {
+#pragma omp parallel
+  {
+    const std::unique_ptr<float[]> copy(new float[kRows * depth]);
+    Strided inputs{};
+    int64_t copied_row = -1;
+#pragma omp for collapse(2) schedule(static)
+    for (int64_t row = 0; row < out.rows; row += kRows)
+      for (int64_t first = 0; first < out.columns; first += kPanel) {
+        if (row != copied_row) inputs = compact(left.from(row, 0), std::min(kRows, out.rows - row), depth, copy.get());
+        copied_row = row;
+        multiply_panel(inputs, depth, packed, out, accumulate, row, first);
+      }
   }
 }
 
@@ -40,7 +71,20 @@ void packed_linear(Matrix input, const float* packed, Matrix out, bool accumulat
 #pragma omp parallel for collapse(2) schedule(static)
   for (int64_t row = 0; row < input.rows; row += kRows)
     for (int64_t first = 0; first < out.columns; first += kPanel)
-      multiply_panel(input, packed, out, accumulate, row, first);
+      multiply_panel({input.row(row), input.stride, 1}, input.columns, packed, out, accumulate, row, first);
+}
+
+void product(Strided left, Strided right, int64_t depth, Matrix out, bool accumulate) {
+  const int64_t step = ceil_div(depth, ceil_div(depth, kDepth));
+  const std::unique_ptr<float[]> packed(new float[step * (std::min(out.columns, kColumns) + kPanel)]);
+  for (int64_t first = 0; first < out.columns; first += kColumns) {
+    const Matrix part{out.data + first, out.stride, out.rows, std::min(kColumns, out.columns - first)};
+    for (int64_t k = 0; k < depth; k += step) {
+      const int64_t deep = std::min(step, depth - k);
+      pack_weight(right.from(k, first).data, right.column_stride, right.row_stride, part.columns, deep, packed.get());
+      multiply_strided(left.from(0, k), deep, packed.get(), part, accumulate || k > 0);
+    }
+  }
 }
 
 }  // namespace mage

@@ -42,7 +42,8 @@ def loss_of_logits(logits, column, objective, backend):
     masked=st.booleans(),
     clipped=st.booleans(),
 )
-def test_loss_and_gradients_match_fp64(seed, rows, columns, transform, masked, clipped):
+@pytest.mark.parametrize("our_product", [False, True])
+def test_loss_and_gradients_match_fp64(our_product, seed, rows, columns, transform, masked, clipped):
     torch.manual_seed(seed)
     inputs = torch.randn(rows, 10), torch.randn(columns, 10) / 2, torch.randn(columns)
     row, column = torch.randint(rows, (3 * rows,)).sort().values, torch.randint(columns, (3 * rows,))
@@ -58,6 +59,7 @@ def test_loss_and_gradients_match_fp64(seed, rows, columns, transform, masked, c
     outcomes = []
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(fused.CHUNK_ROWS, "cpu", 5)
+        patch.setattr(fused, "beats_torch", lambda weight: our_product)
         for backend, dtype in (("native", torch.float32), ("reference", torch.float64)):
             hidden, weight, bias = leaves(inputs, dtype)
             result = head_loss(hidden, Head(weight, bias, transform), targets, objective, backend)

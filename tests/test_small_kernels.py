@@ -16,7 +16,8 @@ from mage_kernels import native
 from mage_kernels.attention import Scoring
 from mage_kernels.group_normalise import group_normalise
 from mage_kernels.layer_steps import gate_silu, rms_norm
-from mage_kernels.packed_linear import PackedWeight, linear
+from mage_kernels.packed_linear import PackedWeight
+from mage_kernels.product import linear, product
 from small_models import policy_and_original
 
 
@@ -49,6 +50,45 @@ def test_packed_linear_matches_fp64(rows, inputs, outputs):
     packed.repack(weight)
     expected = F.linear(x.double(), weight.double(), bias.double())
     assert relative_error(packed.linear(x, bias), expected) < 1e-5
+
+
+def whole_numbers(*shape):
+    """Their products and sums are exact, in any order."""
+    return torch.randint(-8, 9, shape).float()
+
+
+LAYOUTS = {
+    "plain": whole_numbers,
+    "transposed": lambda rows, columns: whole_numbers(columns, rows + 3).T[:rows],
+    "spaced": lambda rows, columns: whole_numbers(2 * rows, 2 * columns)[::2, ::2],
+    "repeated": lambda rows, columns: whole_numbers(rows, 1).expand(rows, columns),
+}
+
+
+@pytest.mark.parametrize("left", LAYOUTS)
+@pytest.mark.parametrize("right", LAYOUTS)
+@pytest.mark.parametrize(  # the last two span the kernel's blocks of rows, depth and columns
+    ("rows", "depth", "columns"),
+    [(0, 3, 4), (3, 0, 4), (3, 4, 0), (1, 1, 1), (7, 33, 5), (150, 1541, 70), (73, 769, 3075)],
+)
+def test_the_product_is_exact_and_stays_inside_its_output(left, right, rows, depth, columns):
+    left, right = LAYOUTS[left](rows, depth), LAYOUTS[right](depth, columns)
+    exact, before = left @ right, whole_numbers(rows + 2, columns + 2)
+    assert torch.equal(product(left, right), exact)
+    for accumulate in (False, True):
+        after, expected = before.clone(), before.clone()
+        product(left, right, out=after[1:-1, 1:-1], accumulate=accumulate)
+        expected[1:-1, 1:-1] = exact + accumulate * before[1:-1, 1:-1]
+        assert torch.equal(after, expected)
+
+
+def test_the_product_refuses_what_it_would_misread():
+    with pytest.raises(ValueError, match="cannot make"):
+        product(torch.ones(2, 3), torch.ones(4, 5))
+    with pytest.raises(ValueError, match="cannot make"):
+        product(torch.ones(2, 3), torch.ones(3, 5), out=torch.ones(2, 4))
+    with pytest.raises(TypeError, match="float32"):
+        product(torch.ones(2, 3), torch.ones(3, 5).bfloat16())
 
 
 @pytest.mark.parametrize("frozen", [None, 0, 1])

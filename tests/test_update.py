@@ -12,6 +12,7 @@ from flat_rows import CONFIG, assert_same_gradient, make_row, random_rows
 from mage_fast.model import fused_steps
 from mage_fast.update.learner import Learner
 from mage_fast.update.tree import count_distinct_tokens, split_into_trees
+from mage_kernels.head import fused as fused_head
 from small_models import FEATURES, VOCABULARY, policy_and_original
 
 
@@ -46,8 +47,8 @@ def test_kl_is_from_the_initial_model(backend):
 def test_packed_products_give_the_same_gradient_with_kl_and_checkpointing(family, monkeypatch):
     calls, linear = [], fused_steps.linear
     monkeypatch.setattr(fused_steps, "linear", lambda *inputs: calls.append(1) or linear(*inputs))
-    monkeypatch.setattr(fused_steps, "beats_large_products", lambda: True)
-    monkeypatch.setattr(fused_steps, "LEAST_PACKED_WIDTH", 1)
+    for module in (fused_steps, fused_head):
+        monkeypatch.setattr(module, "beats_torch", lambda weight: True)
     policy, original = policy_and_original(family, "native")
     config = replace(CONFIG, kl_coef=0.5, actions="text", gradient_checkpointing=True)
     learner, initial = Learner(policy, config), copy.deepcopy(original)

@@ -45,6 +45,11 @@ def rows(tensor: Tensor) -> tuple[int, ...]:
     return tensor.data_ptr(), *outer, count, width
 
 
+def strided(matrix: Tensor) -> tuple[int, ...]:
+    check_type(matrix, torch.float32)
+    return matrix.data_ptr(), *matrix.stride()
+
+
 def with_contiguous_rows(tensor: Tensor) -> Tensor:
     return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
 

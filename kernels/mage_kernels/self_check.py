@@ -17,8 +17,8 @@ from mage_kernels.group_normalise import group_normalise
 from mage_kernels.head import Head, Objective, Targets, head_loss, token_logprobs
 from mage_kernels.layer_steps import gate_silu, rms_norm
 from mage_kernels.logits import LogitTransform
-from mage_kernels.packed_linear import linear
 from mage_kernels.paged_attention import PageTables, paged_attention
+from mage_kernels.product import linear
 from mage_kernels.sampling import sample
 from mage_kernels.transfer import CPU
 from mage_kernels.tree_attention import tree_attention
@@ -95,9 +95,12 @@ class _Inputs:
 
 def _head(inputs: _Inputs, backend: Backend) -> Iterator[Tensor]:
     entry = torch.arange(40, device=inputs.device)
-    for columns in (5003, 11):  # free text, and a choice
-        hidden, master = inputs.halves(5, 8), torch.promote_types(inputs.dtype, torch.float32)
-        weight, bias = inputs.halves(columns, 8).to(master), inputs.halves(columns).to(master)
+    sizes = [(5003, 8), (11, 8)]  # free text, and a choice
+    if inputs.device == CPU and inputs.workload.dtype == torch.float32:
+        sizes.append((131, 128))  # wide enough for our own matrix product
+    for columns, width in sizes:
+        hidden, master = inputs.halves(5, width), torch.promote_types(inputs.dtype, torch.float32)
+        weight, bias = inputs.halves(columns, width).to(master), inputs.halves(columns).to(master)
         leaves = [tensor.requires_grad_() for tensor in (hidden, weight, bias)]
         allowed = (torch.arange(columns, device=inputs.device) != 1).repeat(5, 1) if columns < 100 else None
         head = Head(weight, bias, inputs.transform)

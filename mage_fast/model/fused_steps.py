@@ -8,12 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from mage_kernels.layer_steps import gate_silu, rms_norm
-from mage_kernels.packed_linear import beats_large_products, linear
+from mage_kernels.product import beats_torch, linear
 
 # By name, since a short probe cannot show what another family does only at far positions or large values.
 _KNOWN = {f"{family}DecoderLayer" for family in ("Llama", "Mistral", "Qwen2", "Qwen3")}
 _TOLERANCE = 1e-4
-LEAST_PACKED_WIDTH = 128  # narrower products are too quick to repay a call from Python
 
 
 def is_llama_style(layer: Any) -> bool:
@@ -33,7 +32,7 @@ def agrees(module: nn.Module, fused: Tensor, stock: Tensor) -> bool:
 def fuse_steps(decoder: nn.Module) -> None:
     generator = torch.Generator().manual_seed(0)
     layer: Any
-    for layer in filter(_is_wide_linear, decoder.modules()) if beats_large_products() else ():
+    for layer in filter(_is_worth_packing, decoder.modules()):
         layer.forward = partial(_linear, layer)
     for layer in filter(is_llama_style, decoder.modules()):
         for module in layer.modules():
@@ -48,8 +47,8 @@ def fuse_steps(decoder: nn.Module) -> None:
                 module.forward = fused
 
 
-def _is_wide_linear(module: nn.Module) -> bool:
-    return type(module) is nn.Linear and min(module.weight.shape) >= LEAST_PACKED_WIDTH
+def _is_worth_packing(module: nn.Module) -> bool:
+    return type(module) is nn.Linear and beats_torch(module.weight)
 
 
 def _linear(module: nn.Linear, x: Tensor) -> Tensor:

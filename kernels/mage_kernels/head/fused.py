@@ -1,6 +1,7 @@
 """Per chunk of rows: a GEMM for the logits, our kernel to turn them into their gradient, two GEMMs back."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from mage_kernels.head.records import (
     Targets,
 )
 from mage_kernels.logits import LogitTransform, widened
+from mage_kernels.product import beats_torch, product
 
 # Each chunk streams the weight and its gradient once, which this many rows pay for.
 CHUNK_ROWS = {"cpu": 1024, "cuda": 4096}
@@ -93,6 +95,10 @@ def _run_chunks(
     rows, columns, chunk_rows = len(hidden), len(head.weight), CHUNK_ROWS[hidden.device.type]
     weight = head.weight.to(hidden.dtype)
     row_kernel, pitch = head_rows, columns
+    multiply: Callable[..., Tensor] = torch.mm
+    add_product: Callable[..., object] = _add_product
+    if backend == "native" and beats_torch(weight):
+        multiply, add_product = product, partial(product, accumulate=True)
     if backend == "triton":
         from mage_kernels.gpu import head as gpu
 
@@ -105,7 +111,7 @@ def _run_chunks(
     buffer = hidden.new_empty(min(rows, chunk_rows), pitch)[:, :columns]
     for first in range(0, rows, chunk_rows):
         chunk = slice(first, min(first + chunk_rows, rows))
-        logits = torch.mm(hidden[chunk], weight.T, out=buffer[: chunk.stop - first])
+        logits = multiply(hidden[chunk], weight.T, out=buffer[: chunk.stop - first])
         if head.bias is not None:
             logits += head.bias
         if targets.allowed is not None:
@@ -114,20 +120,20 @@ def _run_chunks(
             logits, head.transform, entry_start[first : chunk.stop + 1], targets.column, objective, results
         )
         if grad_hidden is not None:
-            torch.mm(logits, weight, out=grad_hidden[chunk])
+            multiply(logits, weight, out=grad_hidden[chunk])
         if grad_weight is not None:
-            _add_product(grad_weight, logits.T, hidden[chunk])
+            add_product(logits.T, hidden[chunk], out=grad_weight)
         if grad_bias is not None:
             grad_bias += logits.sum(0, dtype=torch.float32)
     return results, (grad_hidden, grad_weight, grad_bias)
 
 
-def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+def _add_product(left: Tensor, right: Tensor, *, out: Tensor) -> None:
     """Into fp32, with no rounding to 16 bits on the way. Only CUDA has a product that does so itself."""
-    if left.is_cuda and left.dtype != total.dtype:
-        torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
+    if left.is_cuda and left.dtype != out.dtype:
+        torch.addmm(out, left, right, out_dtype=out.dtype, out=out)
     else:
-        total.addmm_(left.float(), right.float())
+        out.addmm_(left.float(), right.float())
 
 
 def head_rows(
