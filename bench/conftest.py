@@ -15,14 +15,22 @@ RACES = {}
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="the stated models, as in the published figures")
     parser.addoption("--smoke", action="store_true", help="once each at a toy size, to see that they run")
+    parser.addoption("--layers", type=int, metavar="N", help="of the default, shallow model")
     parser.addoption("--rounds", type=int, metavar="N", help="of every benchmark, in place of its own number")
     parser.addoption("--results", type=Path, default=LATEST, metavar="FILE", help="where the JSON goes")
 
 
+def pytest_configure(config):
+    if sum(bool(config.getoption(name)) for name in ("full", "smoke", "layers")) > 1:
+        raise pytest.UsageError("--full, --smoke and --layers each choose the model: give one of them")
+    for name in ("layers", "rounds"):
+        if (number := config.getoption(name)) is not None and number < 1:
+            raise pytest.UsageError(f"--{name} must be at least 1, got {number}")
+
+
 def chosen_setting(config):
-    return Setting.here(
-        "full" if config.getoption("full") else "smoke" if config.getoption("smoke") else "quick"
-    )
+    size = "full" if config.getoption("full") else "smoke" if config.getoption("smoke") else "quick"
+    return Setting.here(size, config.getoption("layers"))
 
 
 @pytest.fixture(scope="session")

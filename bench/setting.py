@@ -22,7 +22,7 @@ _SHAPES = {  # the family, _SIZES, key heads, head size
     "Qwen3-4B": ("qwen3", (151936, 2560, 9728, 36, 32), 8, 128),
     "toy": ("llama", (1024, 64, 128, 1, 4), 2, 16),
 }
-_QUICK_SHARE = 0.1  # of the layers and of the vocabulary alike, so that each part keeps its share of the time
+_QUICK_LAYERS = {"cpu": 1, "cuda": 4}
 _GPU_GROUPS = 16
 
 
@@ -30,10 +30,11 @@ _GPU_GROUPS = 16
 class Setting:
     size: Literal["smoke", "quick", "full"]
     device: torch.device
+    quick_layers: int | None = None
 
     @classmethod
-    def here(cls, size: Any) -> "Setting":
-        return cls(size, choose_device("auto"))
+    def here(cls, size: Any, quick_layers: int | None = None) -> "Setting":
+        return cls(size, choose_device("auto"), quick_layers)
 
     @property
     def on_gpu(self) -> bool:
@@ -54,8 +55,8 @@ class Setting:
     def model_config(self) -> Any:
         family, sizes, key_heads, dim = _SHAPES[self._shape_name]
         settings: dict[str, Any] = dict(zip(_SIZES, sizes, strict=True))
-        if self.size == "quick":
-            layers = round(_QUICK_SHARE * sizes[3])
+        if self.size == "quick":  # the vocabulary shrinks too, so that the head keeps its share of the time
+            layers = self.quick_layers or _QUICK_LAYERS[self.device.type]
             settings |= {"num_hidden_layers": layers, "vocab_size": sizes[0] * layers // sizes[3] // 16 * 16}
         shared = {"tie_word_embeddings": True, "max_position_embeddings": 8192}
         return AutoConfig.for_model(family, **settings, num_key_value_heads=key_heads, head_dim=dim, **shared)
@@ -72,7 +73,7 @@ class Setting:
         if self._is_pretrained:
             return SMOL
         config = self.model_config
-        cut = f"{config.num_hidden_layers} layers, vocabulary {config.vocab_size:,}"
+        cut = f"depth {config.num_hidden_layers}, vocabulary {config.vocab_size:,}"
         return f"{self._shape_name} shape with {cut}, random weights"
 
     def new_model(self, attention: str) -> PreTrainedModel:

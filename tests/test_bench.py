@@ -71,13 +71,13 @@ def test_turning_reuse_off_computes_every_row_whole_for_the_same_result():
     assert flat_stats.update_tokens == sum(len(ids) for ids in {ids[:-1] for ids in played})
 
 
-def results(folder, name, ratio, share=0.7, size="quick"):
+def results(folder, name, ratio, share=0.7, size="quick", model="shallow"):
     contenders = {
         "ours": {"share_of_floor": share, "ratio": 1},
         "rival": {"ratio": ratio},
         "absent": {"skipped": "no"},
     }
-    content = {"format": 1, "size": size, "device": "cpu", "hardware": "any"}
+    content = {"format": 1, "size": size, "device": "cpu", "hardware": "any", "model": model}
     (folder / name).write_text(json.dumps(content | {"races": {"head": {"contenders": contenders}}}))
     return str(folder / name)
 
@@ -91,5 +91,7 @@ def test_compare_fails_on_a_regression_and_refuses_what_it_cannot_compare(tmp_pa
     assert capsys.readouterr().out.count("WORSE") == 2
     with pytest.raises(UsageError, match="size is full"):
         compare.main([results(tmp_path, "new", 10, size="full"), *baseline])
+    with pytest.raises(UsageError, match="model is deep"):
+        compare.main([results(tmp_path, "new", 10, model="deep"), *baseline])
     with pytest.raises(UsageError, match="cannot read"):
         compare.main([str(tmp_path / "nowhere"), *baseline])
