@@ -57,8 +57,8 @@ inline void matmul(int64_t rows, int64_t columns, int64_t depth, Strided a, cons
     for (int64_t row = 0, left = blocks; left > 0; --left) {
       // Even blocks: under 4 rows there are too few accumulators to hide the multiply's latency.
       const int64_t count = ceil_div(rows - row, left);
-      kBlocks[count - 1]({a.data + row * a.row_stride, a.row_stride, a.column_stride}, b + column,
-                         b_stride, depth, c + row * c_stride + column, c_stride, accumulate, ahead);
+      kBlocks[count - 1](a.from(row, 0), b + column, b_stride, depth,
+                         c + row * c_stride + column, c_stride, accumulate, ahead);
       row += count;
       ahead.address += depth * ahead.step;
     }
