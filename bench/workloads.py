@@ -15,6 +15,7 @@ from mage_fast.credit.advantages import CreditedRow, assign_credit
 from mage_fast.envs.loading import EnvSpec, Task
 from mage_fast.sampler.requests import Reply, Request
 from mage_fast.settings.config import Config
+from mage_fast.settings.defaults import with_algo_defaults
 from mage_fast.tokens import Tokens
 from mage_fast.trials.chat import ChatFormat
 from mage_fast.trials.play import Asking, play_trial
@@ -55,7 +56,7 @@ class Workload:
             "decay_iterations": 0,
             "micro_batch_tokens": 4096,
         }
-        return Config(**settings | overrides)
+        return with_algo_defaults(Config(**settings | overrides))
 
     def trials(self) -> Iterator[Asking[Trial]]:
         env, config = EnvSpec(lambda: _Env(self), self.turns, 1.0, 0.0, 1, {}, (), None), self.config()

@@ -4,17 +4,16 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from mage_fast.envs.loading import load_env
 from mage_fast.errors import UsageError, run_command
 from mage_fast.runs.folder import CONFIG_FILE, EVAL_FILE, MODEL_FOLDER, make_folder, write_json
-from mage_fast.settings.defaults import with_env_defaults
+from mage_fast.settings.defaults import resolve_env
 from mage_fast.settings.files import read_config_file
 from mage_fast.settings.flags import FlagParser, layer_settings
 
 _TASK_SETTINGS = (
     *("env", "env_option", "memory", "actions", "prompt_format", "thinking", "keep_reasoning"),
-    *("stop_on_success", "episodes", "max_turns", "max_reply_tokens", "max_context_tokens", "seed"),
-    *("eval_trials", "eval_temperature", "eval_top_p", "eval_top_k"),
+    *("stop_on_success", "max_turns", "max_reply_tokens", "max_context_tokens", "seed"),
+    *("eval_trials", "eval_episodes", "eval_temperature", "eval_top_p", "eval_top_k"),
 )
 # Not taken from a run, which may come from another machine.
 _MACHINE_SETTINGS = ("backend", "device", "precision", "cuda_graphs", "kv_cache_gb")
@@ -25,16 +24,18 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("source", metavar="RUN_OR_MODEL", help="a run folder, or what --model takes")
     parser.add_argument("--out", dest="folder", metavar="DIR", help=f"where to write {EVAL_FILE}")
     parser.add_argument("--temperature", dest="eval_temperature", metavar="N", help="as --eval-temperature")
+    parser.add_argument("--episodes", metavar="N", help="as --eval-episodes")
     parser.add_settings(_TASK_SETTINGS + _MACHINE_SETTINGS)
     flags, others = parser.read(argv)
+    if "episodes" in flags:
+        flags["eval_episodes"] = flags["episodes"]
     if flags.get("eval_trials") == 0:
         raise UsageError("--eval-trials must be at least 1 here")
     config = layer_settings(_stored_settings(others["source"], flags), flags)
     out = Path(others["folder"]) if "folder" in others else None
     if out is not None and (out / EVAL_FILE).exists():
         raise UsageError(f"{out / EVAL_FILE} already exists: name another --out")
-    env = load_env(config.env, config.env_option)
-    config = with_env_defaults(config, env)
+    config, env = resolve_env(config)
 
     # Imported late: torch and transformers take seconds, and a wrong flag should not wait for them.
     from mage_fast.runs.agent import load_agent
@@ -60,11 +61,11 @@ def _stored_settings(source: str, flags: dict[str, Any]) -> dict[str, Any]:
     if not (run / MODEL_FOLDER).is_dir():
         raise UsageError(f"run {run} has no {MODEL_FOLDER}/ folder: it did not finish")
     stored = read_config_file(run / CONFIG_FILE)
-    kept = {name: stored[name] for name in _TASK_SETTINGS if name in stored}
+    kept = {name: stored[name] for name in (*_TASK_SETTINGS, "episodes") if name in stored}
     if not kept.get("eval_trials"):
         kept.pop("eval_trials", None)
-    if flags.get("env", kept.get("env")) != kept.get("env"):
-        kept.pop("max_turns", None)  # another environment brings its own
+    if any(flags.get(name, kept.get(name)) != kept.get(name) for name in ("env", "actions")):
+        kept.pop("max_turns", None)  # another environment, or its other mode, brings its own
     return kept | {"model": str(run / MODEL_FOLDER)}
 
 

@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from mage_fast.envs.loading import load_env
-from mage_fast.errors import run_command, unknown_name
+from mage_fast.errors import run_command
+from mage_fast.experts.messages import read_conversations
 from mage_fast.runs.folder import check_unused
-from mage_fast.settings.config import SETTINGS
-from mage_fast.settings.defaults import with_env_defaults
+from mage_fast.settings.config import ENV_EXPERT, SETTINGS
+from mage_fast.settings.defaults import resolve_env
 from mage_fast.settings.files import read_config_file
 from mage_fast.settings.flags import FlagParser, layer_settings
-from mage_fast.settings.presets import PRESETS
+from mage_fast.settings.presets import PRESETS, preset_layer
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -19,21 +19,26 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--config", metavar="FILE", help="YAML, or a run's config.json; flags override it")
     parser.add_settings(SETTINGS)
     flags, others = parser.read(argv)
-    if others["preset"] not in PRESETS:
-        raise unknown_name("preset", others["preset"], PRESETS)
     from_file = read_config_file(Path(others["config"])) if "config" in others else {}
-    config = layer_settings(PRESETS[others["preset"]], from_file, flags)
+    preset = preset_layer(others["preset"], from_file | flags)
+    given = preset | from_file | flags
+    if given.get("expert", ENV_EXPERT) != ENV_EXPERT and not {"env", "env_option"} & given.keys():
+        preset["eval_trials"] = 0  # the default game would say nothing about a file's conversations
+    config = layer_settings(preset, from_file, flags)
     check_unused(config.out)
-    env = load_env(config.env, config.env_option)
-    config = with_env_defaults(config, env)
+    config, env = resolve_env(config)
+    conversations = [] if config.expert == ENV_EXPERT else read_conversations(Path(config.expert))
 
     # Imported late: torch and transformers take seconds, and a wrong flag should not wait for them.
+    from mage_fast.algorithms.choosing import choose_algorithm
     from mage_fast.runs.agent import load_agent
     from mage_fast.runs.display import Display
     from mage_fast.runs.training import train
 
     display = Display()
-    train(load_agent(config, env, display.warn_once), display)
+    texts = (text for conversation in conversations for pair in conversation.exchanges for text in pair)
+    agent = load_agent(config, env, display.warn_once, texts)
+    train(agent, choose_algorithm(agent, conversations), display)
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ from mage_fast.credit.advantages import assign_credit, penalty
 from mage_fast.envs.loading import Task
 from mage_fast.sampler.requests import Reply, StopReason
 from mage_fast.settings.config import Config
+from mage_fast.settings.defaults import with_algo_defaults
 from mage_fast.trials.records import Episode, Row, Trial
 
 # Recorded from the functions of the MAGE and LaMer authors.
@@ -29,7 +30,8 @@ def trial(*episodes, group=0):
 
 
 def credit(*trials, backend="native", **settings):
-    return assign_credit(trials, Config(**{"reward_scale": 1.0, "max_reply_tokens": 100} | settings), backend)
+    config = with_algo_defaults(Config(**{"reward_scale": 1.0, "max_reply_tokens": 100} | settings))
+    return assign_credit(trials, config, backend)
 
 
 @pytest.mark.parametrize(

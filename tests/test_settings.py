@@ -4,10 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from mage_fast.envs.loading import load_env
 from mage_fast.errors import UsageError
 from mage_fast.settings.config import SETTINGS, Config, flag
-from mage_fast.settings.defaults import ModelFacts, with_env_defaults, with_model_defaults
+from mage_fast.settings.defaults import ModelFacts, resolve_env, with_model_defaults
 from mage_fast.settings.files import read_config_file
 from mage_fast.settings.flags import layer_settings
 
@@ -19,8 +18,7 @@ TINY, SMALL, LARGE = (
 
 
 def resolved(model, **chosen):
-    config = Config(**chosen)
-    return with_model_defaults(with_env_defaults(config, load_env(config.env, config.env_option)), model)
+    return with_model_defaults(resolve_env(Config(**chosen))[0], model)
 
 
 @pytest.mark.parametrize("model", [TINY, SMALL, LARGE])

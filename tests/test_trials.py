@@ -11,6 +11,7 @@ from mage_fast.envs.loading import Task, load_env
 from mage_fast.errors import UsageError
 from mage_fast.sampler.requests import Reply
 from mage_fast.settings.config import Config
+from mage_fast.settings.defaults import with_algo_defaults
 from mage_fast.trials import wording
 from mage_fast.trials.chat import TextCodec, plain_format, template_format
 from mage_fast.trials.parsing import last_tagged
@@ -25,7 +26,7 @@ class Scripted:
         self.end = self.tokenizer.eos_token_id
         self.env = load_env(env, options or {})
         limits = {"max_turns": self.env.max_turns, "max_reply_tokens": 5000, "max_context_tokens": 50_000}
-        self.config = Config(**{"actions": "text", **limits} | settings)
+        self.config = with_algo_defaults(Config(**{"actions": "text", **limits} | settings))
         if template is None:
             self.chat = plain_format(self.tokenizer, [self.end])
         else:

@@ -1,4 +1,4 @@
-"""Each row's return G and episode score E, for MAGE and LaMer. docs/method.md has the formulas."""
+"""Each row's return G and episode score E. docs/method.md has the formulas."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -14,8 +14,8 @@ class Payout(NamedTuple):
     score: float
 
 
-def lamer_payouts(episodes: Sequence[Episode], config: Config) -> list[Payout]:
-    """Each turn's own reward."""
+def plain_payouts(episodes: Sequence[Episode], config: Config) -> list[Payout]:
+    """Each turn's own reward, for LaMer and the baselines."""
     payouts = []
     for episode in episodes:
         by_turn = [config.reward_scale * row.reward for row in episode.rows if row.kind == "play"] or [0.0]
@@ -44,12 +44,13 @@ def mage_payouts(episodes: Sequence[Episode], config: Config) -> list[Payout]:
     return payouts
 
 
-PAYOUTS = {"mage": mage_payouts, "lamer": lamer_payouts}
+def trial_total(episodes: Sequence[Episode], config: Config) -> float:
+    return sum(payout.score for payout in plain_payouts(episodes, config))
 
 
 def returns_and_scores(episodes: Sequence[Episode], config: Config) -> list[tuple[float, float]]:
     """(G, E) for each row of a trial, in order."""
-    payouts = PAYOUTS[config.algo](episodes, config)
+    payouts = (mage_payouts if config.algo == "mage" else plain_payouts)(episodes, config)
     backwards = []
     future = 0.0
     for episode, payout in zip(reversed(episodes), reversed(payouts), strict=True):

@@ -17,6 +17,7 @@ def check_env(env: Any, name: str) -> None:
             raise UsageError(f"environment {name}: {attribute} must be {expected}, got {value!r:.80}")
     seating = ("opponent", "seat") if getattr(env, "population", None) else ()
     calls = {"reset": (("seed", "split"), seating), "restart": ((), ()), "step": (("action",), ())}
+    calls |= {method: ((), ()) for method in ("expert_action", "expert_note") if hasattr(env, method)}
     for method, (positional, keywords) in calls.items():
         try:
             inspect.signature(getattr(env, method)).bind(*positional, **dict.fromkeys(keywords))
@@ -57,6 +58,10 @@ def _is_weights(value: object) -> bool:
     return isinstance(value, Mapping) and _is_strings([*value]) and all(map(_is_finite, value.values()))
 
 
+def _is_options(value: object) -> bool:
+    return isinstance(value, Mapping) and _is_strings([*value])
+
+
 _ATTRIBUTES = {
     "rules": (lambda value: isinstance(value, str), "a string"),
     "max_turns": (_is_count, "a positive integer"),
@@ -65,4 +70,9 @@ _ATTRIBUTES = {
     "timeout_reward": (_is_finite, "a finite number"),
     "population": (_is_weights, "a dict of names and finite weights"),
     "held_out": (_is_strings, "a tuple of names"),
+    "choice_options": (_is_options, "a dict of options"),
+    "variants": (
+        lambda value: isinstance(value, tuple | list) and all(map(_is_options, value)),
+        "a tuple of dicts of options",
+    ),
 }

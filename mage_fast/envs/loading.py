@@ -5,7 +5,7 @@ import inspect
 import random
 import runpy
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,12 @@ from mage_fast.envs.protocol import Env, Split, Step
 from mage_fast.errors import UsageError, first_line, unknown_name
 from mage_fast.settings.values import convert
 
-BUILT_IN = {"kuhn": "mage_fast.envs.kuhn:KuhnPoker", "tictactoe": "mage_fast.envs.tictactoe:TicTacToe"}
+BUILT_IN = {
+    "kuhn": "mage_fast.envs.kuhn:KuhnPoker",
+    "tictactoe": "mage_fast.envs.tictactoe:TicTacToe",
+    "sokoban": "mage_fast.envs.sokoban:Sokoban",
+    "minesweeper": "mage_fast.envs.minesweeper:MineSweeper",
+}
 
 
 @dataclass(frozen=True)
@@ -44,6 +49,8 @@ class EnvSpec:
     population: dict[str, float]
     held_out: tuple[str, ...]
     ceilings: Callable[[dict[str, float], int], dict[str, float]] | None
+    choice_options: dict[str, object] = field(default_factory=dict)
+    variants: dict[str, "EnvSpec"] = field(default_factory=dict)  # for evaluation, by their options
 
     def any_task(self, seed: int = 0) -> Task:
         if not self.population:
@@ -64,10 +71,15 @@ class EnvSpec:
                 if step.done or not step.legal_actions:
                     break
                 step = check_step(env.step(rng.choice(step.legal_actions)))
+            if hasattr(env, "expert_note"):
+                yield str(env.expert_note())
 
 
 def load_env(name: str, options: Mapping[str, object]) -> EnvSpec:
-    env_class = _find_class(name)
+    return _specify(name, _find_class(name), options, with_variants=True)
+
+
+def _specify(name: str, env_class: Any, options: Mapping[str, object], with_variants: bool) -> EnvSpec:
     make = partial(env_class, **_typed_options(env_class, options))
     try:
         env = make()
@@ -76,6 +88,10 @@ def load_env(name: str, options: Mapping[str, object]) -> EnvSpec:
     check_env(env, name)
     population = dict(getattr(env, "population", {}))
     whole_shares(population)  # refuses a bad weight before a model is loaded
+    variants = {
+        ", ".join(f"{key}={value}" for key, value in changes.items()): {**options, **changes}
+        for changes in (getattr(env, "variants", ()) if with_variants else ())
+    }
     return EnvSpec(
         make,
         max_turns=getattr(env, "max_turns", 10),
@@ -85,6 +101,8 @@ def load_env(name: str, options: Mapping[str, object]) -> EnvSpec:
         population=population,
         held_out=tuple(getattr(env, "held_out", ())),
         ceilings=getattr(env, "ceilings", None),
+        choice_options=dict(getattr(env, "choice_options", {})),
+        variants={label: _specify(name, env_class, changed, False) for label, changed in variants.items()},
     )
 
 

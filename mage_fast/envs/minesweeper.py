@@ -97,7 +97,7 @@ class MineSweeper:
         board = "\n".join(" ".join(symbols[first : first + size]) for first in self._cells[::size])
         closed = (f"{cell // size + 1} {cell % size + 1}" for cell in self._cells if cell not in self._open)
         return Step(
-            f"{news}\n{board}".lstrip(),
+            f"{news or 'Board:'}\n{board}",  # so that the first row starts a line in any prompt format
             reward=reward,
             done=done,
             success=success,

@@ -160,7 +160,7 @@ class Sokoban:
     ) -> Step:
         board = self._level.board(self._position)
         return Step(
-            f"{news}\n{board}".lstrip(),
+            f"{news or 'Board:'}\n{board}",  # so that the first row starts a line in any prompt format
             reward=round(reward, 1) + 0.0,  # adding 0.0 turns -0.0 into 0.0
             done=done,
             success=success,

@@ -79,6 +79,15 @@ class TicTacToe:
             return self._finish(f"{news}It is a draw.", 0.0)
         return self._await_move(news.strip())
 
+    def expert_action(self) -> str:
+        """A minimax move. Of equals, one that wins at once, or else the first of centre, corners, edges."""
+
+        def merit(cell: int) -> tuple[int, bool, int]:
+            wins = bool(HAS_LINE[self._xs | 1 << cell])
+            return move_value(self._xs, self._os, cell), wins, -_ORDERS[0].index(str(cell))
+
+        return str(max(free_cells(self._xs, self._os), key=merit))
+
     def _legal_actions(self) -> tuple[str, ...]:
         return tuple(map(str, free_cells(self._xs, self._os)))
 

@@ -19,7 +19,7 @@ from mage_fast.model.policy import Policy
 from mage_fast.model.tiny import TINY, TINY_MARK, WIDTH, tiny_model, tiny_tokenizer
 from mage_fast.settings.defaults import ModelFacts
 
-_TRAINED_MARK = "mage_fast_trained"
+_FORMAT_MARK = "mage_fast_prompt_format"  # in a saved model's config
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class LoadedModel:
     model: PreTrainedModel  # shares the policy's weights
     tokenizer: Any
 
-    def save(self, folder: Path) -> None:
+    def save(self, folder: Path, prompt_format: str) -> None:
         try:
             self.model.generation_config.validate(strict=True)
         except ValueError:
@@ -44,7 +44,7 @@ class LoadedModel:
             ids = ("bos_token_id", "eos_token_id", "pad_token_id")
             kept = {name: getattr(self.model.generation_config, name) for name in ids}
             self.model.generation_config = transformers.GenerationConfig(**kept)
-        setattr(self.model.config.get_text_config(), _TRAINED_MARK, True)
+        setattr(self.model.config.get_text_config(), _FORMAT_MARK, prompt_format)
         self.model.save_pretrained(folder)
         self.tokenizer.save_pretrained(folder)
 
@@ -74,7 +74,7 @@ def find_model(name: str, tiny_texts: Iterable[str]) -> ModelSource:
         getattr(config, "hidden_size", 0),
         bool(tokenizer.chat_template),
         *context_limit(config),
-        trained_here=getattr(config, _TRAINED_MARK, False),
+        trained_format=getattr(config, _FORMAT_MARK, None),
     )
     return ModelSource(name, tokenizer, facts, _stop_ids(tokenizer, config, generation))
 

@@ -1,14 +1,15 @@
 """Puts together what plays trials: the environment, the model and its sampler."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 
 from mage_fast.envs.loading import EnvSpec, Task
 from mage_fast.errors import UsageError
 from mage_fast.model.check import probe_attention
 from mage_fast.model.device import choose_device, choose_dtype, unavailable_as_mistake
-from mage_fast.model.loading import LoadedModel, find_model, load_model
+from mage_fast.model.loading import LoadedModel, ModelSource, find_model, load_model
 from mage_fast.model.policy import Policy
 from mage_fast.sampler.engine import Sampler
 from mage_fast.sampler.graphs import CudaRecorder
@@ -18,7 +19,7 @@ from mage_fast.settings.config import Config
 from mage_fast.settings.defaults import with_model_defaults
 from mage_fast.trials import wording
 from mage_fast.trials.chat import ChatFormat, plain_format, template_format
-from mage_fast.trials.play import play_trial
+from mage_fast.trials.play import Withheld, play_trial
 from mage_fast.trials.records import Trial
 from mage_kernels.selection import choose_kernels, require_present, triton_interprets
 from mage_kernels.self_check import Workload
@@ -34,29 +35,40 @@ class Agent:
 
     def play(
         self,
-        tasks: Sequence[Task],
-        trials_per_task: int,
+        groups: Sequence[Sequence[Task]],  # a task for each trial
         occasion: int | str,  # the iteration, or the evaluation's name
         sampling: Sampling,
         on_trial_end: Callable[[], None] = lambda: None,
+        withheld: Withheld = None,
     ) -> list[Trial]:
-        config = self.config
+        seed = partial(derive_seed, self.config.seed, occasion)
         trials = (
-            play_trial(
-                self.env, self.chat, config, task, group, derive_seed(config.seed, occasion, group, trial)
-            )
-            for group, task in enumerate(tasks)
-            for trial in range(trials_per_task)
+            play_trial(self.env, self.chat, self.config, task, group, seed(group, trial), withheld)
+            for group, tasks in enumerate(groups)
+            for trial, task in enumerate(tasks)
         )
         return self.sampler.run(trials, sampling, on_trial_end)
 
 
-def load_agent(config: Config, env: EnvSpec, warn: Callable[[str], None]) -> Agent:
+def load_agent(
+    config: Config, env: EnvSpec, warn: Callable[[str], None], more_text: Iterable[str] = ()
+) -> Agent:
     device = choose_device(config.device, config.backend)
     workload = Workload(device, choose_dtype(config.precision, device))
     with unavailable_as_mistake():
         require_present(config.backend, config.attention, workload)
-    source = find_model(config.model, chain(wording.all_text(), env.sample_text()))
+    config, source, chat = prepare_chat(config, env, more_text)
+    model = load_model(source, config.seed, config.max_context_tokens, device)
+    choose_policy_kernels(model.policy, config, warn)
+    sampler = start_sampler(model.policy, config, chat.stop_ids, warn)
+    return Agent(config, env, model, chat, sampler)
+
+
+def prepare_chat(
+    config: Config, env: EnvSpec, more_text: Iterable[str] = ()
+) -> tuple[Config, ModelSource, ChatFormat]:
+    """All that comes before the weights. `more_text` adds to the words that `tiny` knows."""
+    source = find_model(config.model, chain(wording.all_text(), env.sample_text(), more_text))
     config = with_model_defaults(config, source.facts)
 
     if config.prompt_format == "chat":
@@ -67,11 +79,7 @@ def load_agent(config: Config, env: EnvSpec, warn: Callable[[str], None]) -> Age
         raise UsageError(
             "this chat template opens a thinking block: use --actions text or --prompt-format plain"
         )
-
-    model = load_model(source, config.seed, config.max_context_tokens, device)
-    choose_policy_kernels(model.policy, config, warn)
-    sampler = start_sampler(model.policy, config, chat.stop_ids, warn)
-    return Agent(config, env, model, chat, sampler)
+    return config, source, chat
 
 
 def choose_policy_kernels(policy: Policy, config: Config, warn: Callable[[str], None]) -> None:

@@ -26,6 +26,10 @@ def diagnose(
         yield "a step was skipped, because its gradient was not finite"
     if metrics["logprob_gap"] > (limit := _LARGE_GAP[dtype]):
         yield f"the sampler's and the trainer's log-probs differ by more than {limit}: see logprob_gap"
+    if config.imitates:
+        if metrics["unusable_expert_rows"]:
+            yield "some expert replies were left out: the environment refused them, or a limit cut them"
+        return
     if metrics["warm_up"]:
         if config.iterations <= config.warmup_iterations:
             yield f"rewards go unused: the run ends within --warmup-iterations {config.warmup_iterations}"

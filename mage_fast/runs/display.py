@@ -11,7 +11,7 @@ from rich.markup import escape
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
 from mage_fast.runs.agent import Agent
-from mage_fast.runs.table import evaluation_table, signed
+from mage_fast.runs.table import findings, reward_table, signed, success_table
 from mage_kernels.selection import describe
 
 _SECONDS_BETWEEN_LINES = 3.0
@@ -53,7 +53,8 @@ class Display:
         config, policy = agent.config, agent.model.policy
         size = sum(parameter.numel() for parameter in policy.parameters()) / 1e6
         self.say(f"Model    {config.model} ({size:,.1f}M parameters) on {policy.device}")
-        trial = f"{config.episodes} episodes, memory {config.memory}, {config.actions} actions"
+        episodes = "1 episode" if config.episodes == 1 else f"{config.episodes} episodes"
+        trial = f"{episodes}, memory {config.memory}, {config.actions} actions"
         self.say(f"Task     {config.env}: {trial}")
         self.say(f"Kernels  {describe(policy.kernels, policy.device)}")
         if out is not None:
@@ -78,10 +79,9 @@ class Display:
         if 1 < done < iterations and now - self._last_line < _SECONDS_BETWEEN_LINES:
             return
         self._last_line = now
-        returns = " ".join(signed(value, 2) for value in metrics["return_by_episode"])
         minutes, seconds = divmod(round((now - self._started) / done * (iterations - done)), 60)
         self.say(
-            f"{done:>{len(str(iterations))}}/{iterations}  return {returns}  "
+            f"{done:>{len(str(iterations))}}/{iterations}  {_headline(metrics)}  "
             f"entropy {metrics['entropy']:.2f}  "
             f"tokens {metrics['unique_tokens']:,} of {metrics['flat_tokens']:,}  {minutes}:{seconds:02} left"
             + ("  warm-up" if metrics["warm_up"] else "")
@@ -89,11 +89,21 @@ class Display:
 
     def evaluation(self, results: dict[str, Any]) -> None:
         self.say("\nMean reward in each episode, and the 95% margin of the last\n")
-        self._console.print(evaluation_table(results), soft_wrap=False)
-        self.say("")
+        self._console.print(reward_table(results), soft_wrap=False)
         if results["ceilings"]:
-            self.say("Ceilings are for the last episode, and a player tuned to that line's opponents.")
-        if results["invalid_rate"]:
-            self.say(f"{results['invalid_rate']:.0%} of the replies against the population were invalid.")
+            self.say("\nCeilings are for the last episode, and a player tuned to that line's opponents.")
+        self.say("\nTrials won within k episodes, and replies that were invalid or cut short\n")
+        self._console.print(success_table(results), soft_wrap=False)
+        self.say("")
+        for line in findings(results):
+            self.say(line)
         if results["overflowed_trials"]:
             self.warn_once(f"{results['overflowed_trials']} evaluation trials ran out of context")
+
+
+def _headline(metrics: dict[str, Any]) -> str:
+    if metrics["return_by_episode"]:
+        return "return " + " ".join(signed(value, 2) for value in metrics["return_by_episode"])
+    name = "discriminator_loss" if "discriminator_loss" in metrics else "loss"  # a clipped loss is about 0
+    agreement = f"  agreement {metrics['agreement']:.0%}" if "agreement" in metrics else ""
+    return f"{name.replace('_', ' ')} {metrics[name]:.3f}{agreement}"

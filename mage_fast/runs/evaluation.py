@@ -1,49 +1,93 @@
-"""Plays the fixed test tasks: against the training population, and against each held-out opponent."""
+"""Plays the fixed test tasks: as trained, against what was held out, and with the memory withheld."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from mage_fast.runs.agent import Agent
 from mage_fast.runs.display import Display
-from mage_fast.runs.summary import summarise_with_intervals
+from mage_fast.runs.summary import diversity, paired_gain, summarise_with_intervals
 from mage_fast.sampler.requests import Sampling
 from mage_fast.settings.config import FORMAT
+from mage_fast.trials.play import Withheld
 from mage_fast.trials.records import Trial
 from mage_fast.trials.tasks import evaluation_tasks
+
+_MAIN = "evaluation"
+_DIVERSITY_SAMPLES = 8  # of each task
 
 
 def evaluate(agent: Agent, display: Display) -> dict[str, Any]:
     """Returns the content of eval.json."""
-    config, env = agent.config, agent.env
-    sampling = Sampling(config.eval_temperature, config.eval_top_p, config.eval_top_k)
+    agent = replace(agent, config=replace(agent.config, episodes=agent.config.eval_episodes))
+    env = agent.env
 
-    def play(name: str, population: dict[str, float]) -> list[Trial]:
-        tasks = evaluation_tasks(env, population, config.eval_trials)
-        return agent.play(tasks, 1, name, sampling, display.phase(name, len(tasks)))
-
-    def describe(trials: Sequence[Trial], population: dict[str, float]) -> dict[str, Any]:
-        by_seat = {seat: [trial for trial in trials if trial.task.seat == seat] for seat in (0, 1)}
-        # The ceilings are for the last episode, which a trial that stops at a win may never play.
-        ceilings = None if config.stop_on_success else env.ceilings
-        return {
-            **summarise_with_intervals(trials, config.episodes),
-            "by_seat": {
-                str(seat): summarise_with_intervals(some, config.episodes)
-                for seat, some in by_seat.items()
-                if some
-            },
-            "ceilings": ceilings(population, config.episodes) if ceilings else {},
-        }
+    def line(player: Agent, name: str, population: dict[str, float]) -> dict[str, Any]:
+        return _describe(player, _play(player, display, name, population), population)
 
     with display.progress():
-        trials = play("evaluation", env.population)
-        held_out = {name: play(f"evaluation against {name}", {name: 1.0}) for name in env.held_out}
-    by_opponent = {
-        name: [trial for trial in trials if trial.task.opponent == name] for name in env.population
-    }
+        trials = _play(agent, display, _MAIN, env.population)
+        by_opponent = {name: [t for t in trials if t.task.opponent == name] for name in env.population}
+        return {
+            "format": FORMAT,
+            **_describe(agent, trials, env.population),
+            "by_opponent": {
+                name: _describe(agent, some, {name: 1.0}) for name, some in by_opponent.items() if some
+            },
+            "held_out": {name: line(agent, f"{_MAIN} against {name}", {name: 1.0}) for name in env.held_out},
+            "variants": {
+                name: line(replace(agent, env=variant), f"{_MAIN} with {name}", variant.population)
+                for name, variant in env.variants.items()
+            },
+            "without": _controls(agent, display, trials),
+            "diversity": _diversity(agent, display),
+        }
+
+
+def _play(
+    agent: Agent, display: Display, name: str, population: dict[str, float], withheld: Withheld = None
+) -> list[Trial]:
+    tasks = evaluation_tasks(agent.env, population, agent.config.eval_trials)
+    on_trial_end = display.phase(f"{name} without {withheld}" if withheld else name, len(tasks))
+    return agent.play([[task] for task in tasks], name, _sampling(agent), on_trial_end, withheld)
+
+
+def _describe(agent: Agent, trials: Sequence[Trial], population: dict[str, float]) -> dict[str, Any]:
+    episodes = agent.config.episodes
+    by_seat = {seat: [trial for trial in trials if trial.task.seat == seat] for seat in (0, 1)}
+    # The ceilings are for the last episode, which a trial that stops at a win may never play.
+    ceilings = None if agent.config.stop_on_success else agent.env.ceilings
     return {
-        "format": FORMAT,
-        **describe(trials, env.population),
-        "by_opponent": {name: describe(some, {name: 1.0}) for name, some in by_opponent.items() if some},
-        "held_out": {name: describe(some, {name: 1.0}) for name, some in held_out.items()},
+        **summarise_with_intervals(trials, episodes),
+        "by_seat": {
+            str(seat): summarise_with_intervals(some, episodes) for seat, some in by_seat.items() if some
+        },
+        "ceilings": ceilings(population, episodes) if ceilings else {},
     }
+
+
+def _controls(agent: Agent, display: Display, trials: Sequence[Trial]) -> dict[str, Any]:
+    """The same tasks and seeds again, so that a trial and its control part only where memory begins."""
+    config, population = agent.config, agent.env.population
+    if config.memory == "none" or config.episodes == 1:
+        return {}
+    controls = {}
+    kinds: tuple[Withheld, ...] = ("memory", "notes") if config.reflects else ("memory",)
+    for withheld in kinds:
+        played = _play(agent, display, _MAIN, population, withheld)
+        controls[str(withheld)] = _describe(agent, played, population) | paired_gain(trials, played)
+    return controls
+
+
+def _diversity(agent: Agent, display: Display) -> dict[str, Any]:
+    count = max(agent.config.eval_trials // _DIVERSITY_SAMPLES, 1)
+    groups = [
+        [task] * _DIVERSITY_SAMPLES for task in evaluation_tasks(agent.env, agent.env.population, count)
+    ]
+    first_attempts = replace(agent, config=replace(agent.config, episodes=1))
+    on_trial_end = display.phase("diversity", count * _DIVERSITY_SAMPLES)
+    return diversity(first_attempts.play(groups, "diversity", _sampling(agent), on_trial_end))
+
+
+def _sampling(agent: Agent) -> Sampling:
+    return Sampling(agent.config.eval_temperature, agent.config.eval_top_p, agent.config.eval_top_k)

@@ -52,8 +52,8 @@ def library_versions() -> dict[str, str]:
 
 
 class RunFolder:
-    def __init__(self, path: Path, log_trials: int) -> None:
-        self.path, self._log_trials = path, log_trials
+    def __init__(self, path: Path, config: Config) -> None:
+        self.path, self._config = path, config
 
     @classmethod
     def create(cls, config: Config) -> "RunFolder":
@@ -62,14 +62,15 @@ class RunFolder:
         make_folder(path)
         settings = asdict(replace(config, out=str(path)))
         write_json(path / CONFIG_FILE, {"format": FORMAT, **settings, "versions": library_versions()})
-        return cls(path, config.log_trials)
+        return cls(path, config)
 
     def record(
         self, metrics: dict[str, Any], trials: Sequence["Trial"], rows: Sequence["CreditedRow"]
     ) -> None:
         """`rows` are all the trials' rows, in order."""
         starts = [0, *accumulate(len(trial.rows) for trial in trials)]
-        logged = len(trials) if self._log_trials < 0 else min(self._log_trials, len(trials))
+        wanted = self._config.log_trials
+        logged = len(trials) if wanted < 0 else min(wanted, len(trials))
         spread = [index * len(trials) // logged for index in range(logged)]
         lines = [
             _trial_json(metrics["iteration"], trials[i], rows[starts[i] : starts[i + 1]]) for i in spread
@@ -79,7 +80,7 @@ class RunFolder:
 
     def save_model(self, model: "LoadedModel") -> None:
         partial = self.path / f"{MODEL_FOLDER}.partial"
-        model.save(partial)
+        model.save(partial, self._config.prompt_format)
         partial.rename(self.path / MODEL_FOLDER)
 
     def save_evaluation(self, results: dict[str, Any]) -> None:
@@ -126,9 +127,10 @@ def _row_json(credited: "CreditedRow") -> dict[str, Any]:
         "kind": row.kind,
         "episode": row.episode,
         "anchor": row.anchor,
+        "by_expert": row.by_expert,
         "prompt_ids": row.prompt,
         "reply_ids": row.reply.ids,
-        "logprobs": row.reply.logprobs,
+        "logprobs": None if row.by_expert else row.reply.logprobs,
         "allowed_ids": row.reply.allowed,
         "reply": row.text,
         "action": row.action,

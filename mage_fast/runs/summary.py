@@ -1,6 +1,7 @@
 """Statistics over trials, in the environment's own units."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from statistics import fmean, stdev
 from typing import Any
@@ -14,7 +15,6 @@ _Z_95 = 1.959964
 def summarise(trials: Sequence[Trial], episodes: int) -> dict[str, Any]:
     """An episode's return is over the trials that reached it, and None if none did."""
     played = _by_episode(trials, episodes)
-    rows = [row for trial in trials for row in trial.rows]
     first_wins = [
         next((n for n, episode in enumerate(t.episodes) if episode.success), episodes) for t in trials
     ]
@@ -23,6 +23,13 @@ def summarise(trials: Sequence[Trial], episodes: int) -> dict[str, Any]:
         "trials_by_episode": [len(reached) for reached in played],
         "return_by_episode": [fmean([e.reward for e in reached]) if reached else None for reached in played],
         "success_by_episode": [fmean([first <= n for first in first_wins]) for n in range(episodes)],
+        **count_faults(trials),
+    }
+
+
+def count_faults(trials: Sequence[Trial]) -> dict[str, Any]:
+    rows = [row for trial in trials for row in trial.rows]
+    return {
         "invalid_rate": sum(not row.valid for row in rows) / max(len(rows), 1),
         "truncated_rate": sum(row.stop_reason is not StopReason.STOP for row in rows) / max(len(rows), 1),
         "overflowed_trials": sum(trial.episodes[-1].overflowed for trial in trials),
@@ -38,6 +45,42 @@ def summarise_with_intervals(trials: Sequence[Trial], episodes: int) -> dict[str
         ],
         "draw_by_episode": [fmean(map(_is_draw, reached)) if reached else None for reached in played],
     }
+
+
+def paired_gain(trials: Sequence[Trial], controls: Sequence[Trial]) -> dict[str, Any]:
+    """How much better each trial did than its control, which played the same task."""
+    pairs = list(zip(trials, controls, strict=True))
+    rewards = [trial.episodes[-1].reward - control.episodes[-1].reward for trial, control in pairs]
+    wins = [float(_is_won(trial) - _is_won(control)) for trial, control in pairs]
+    return {
+        "return_gain": fmean(rewards),
+        "return_gain_interval": _mean_interval(rewards),
+        "success_gain": fmean(wins),
+        "success_gain_interval": _mean_interval(wins),
+    }
+
+
+def diversity(trials: Sequence[Trial]) -> dict[str, Any]:
+    """Over the first episodes of each group: two are the same if their states and actions are."""
+    by_task: dict[int, Counter[object]] = {}
+    for trial in trials:
+        trajectory = tuple((row.anchor, row.action) for row in trial.episodes[0].rows)
+        by_task.setdefault(trial.group, Counter())[trajectory] += 1
+    entropies = [
+        sum(count / seen.total() * math.log2(seen.total() / count) for count in seen.values())
+        for seen in by_task.values()
+    ]
+    return {
+        "tasks": len(by_task),
+        "samples": len(trials) // len(by_task),
+        "distinct": fmean(map(len, by_task.values())),
+        "entropy_bits": fmean(entropies),
+        "entropy_bits_interval": _mean_interval(entropies),
+    }
+
+
+def _is_won(trial: Trial) -> bool:
+    return any(episode.success for episode in trial.episodes)
 
 
 def _by_episode(trials: Sequence[Trial], episodes: int) -> list[list[Episode]]:

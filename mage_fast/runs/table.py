@@ -1,5 +1,6 @@
-"""An evaluation as a table: a line for the population, and one for each opponent."""
+"""An evaluation as two tables, each with a line for all tasks, each opponent, variant and control."""
 
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from rich import box
@@ -10,32 +11,75 @@ def signed(value: float | None, digits: int = 3) -> str:
     return "-" if value is None else f"{value:+.{digits}f}"
 
 
-def evaluation_table(results: dict[str, Any]) -> Table:
+def reward_table(results: dict[str, Any]) -> Table:
+    return _table(results, _reward_cells)
+
+
+def success_table(results: dict[str, Any]) -> Table:
+    return _table(results, _success_cells)
+
+
+def findings(results: dict[str, Any]) -> Iterator[str]:
+    for withheld, control in results["without"].items():
+        reward = f"{signed(control['return_gain'])} ± {_margin(control['return_gain_interval'])}"
+        points = f"{100 * control['success_gain']:+.1f} ± {_margin(control['success_gain_interval'], 100, 1)}"
+        k = len(control["success_by_episode"])
+        yield f"Gain from {withheld}: {reward} in the last episode played, {points} points of pass@{k}."
+    spread = results["diversity"]
+    yield (
+        f"Diversity: {spread['distinct']:.1f} distinct trajectories in {spread['samples']} first attempts "
+        f"at a task, or {spread['entropy_bits']:.2f} bits."
+    )
+
+
+def _table(results: dict[str, Any], cells_of: Callable[[dict[str, Any]], dict[str, str]]) -> Table:
     lines = {
         "population" if results["by_opponent"] else "all tasks": results,
         **{f" {name}": part for name, part in results["by_opponent"].items()},
-        **{f"{name} (held out)": part for name, part in results["held_out"].items()},
+        **{f"{name} (held out)": part for name, part in (results["held_out"] | results["variants"]).items()},
+        **{f"without {name}": part for name, part in results["without"].items()},
     }
-    table = Table("opponent", box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    for heading in _cells(results):
+    headings = list(cells_of(results))
+    first = "opponent" if results["by_opponent"] else ""
+    table = Table(first, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for heading in headings:
         table.add_column(heading, justify="right")
     for name, part in lines.items():
-        table.add_row(name, *_cells(part).values(), style="bold" if part is results else None)
+        cells = cells_of(part)
+        table.add_row(
+            name, *(cells.get(key, "-") for key in headings), style="bold" if part is results else None
+        )
     return table
 
 
-def _cells(part: dict[str, Any]) -> dict[str, str]:
-    """By heading. Where the best reward is known, it says more than a share of wins."""
-    returns, interval = part["return_by_episode"], part["return_interval_by_episode"][-1]
+def _reward_cells(part: dict[str, Any]) -> dict[str, str]:
+    returns = part["return_by_episode"]
     cells = {
         "trials": str(part["trials"]),
-        **{f"ep {number}": signed(value) for number, value in enumerate(returns, start=1)},
-        "95%": "-" if interval is None else f"{(interval[1] - interval[0]) / 2:.3f}",
+        **{f"ep {number}": signed(returns[number - 1]) for number in _shown_episodes(len(returns))},
+        "95%": _margin(part["return_interval_by_episode"][-1]),
+        **{name: signed(value) for name, value in part["ceilings"].items()},
     }
-    if part["ceilings"]:
-        return cells | {name: signed(value) for name, value in part["ceilings"].items()}
-    cells[f"pass@{len(returns)}"] = f"{part['success_by_episode'][-1]:.0%}"
-    if part["by_seat"]:
+    if part["by_seat"] and not part["ceilings"]:
         draws = part["draw_by_episode"][-1]
         cells["draws"] = "-" if draws is None else f"{draws:.0%}"
     return cells
+
+
+def _success_cells(part: dict[str, Any]) -> dict[str, str]:
+    shares, (low, high) = part["success_by_episode"], part["success_interval_by_episode"][-1]
+    return {
+        **{f"pass@{k}": f"{shares[k - 1]:.1%}" for k in _shown_episodes(len(shares))},
+        "95%": f"{100 * low:.0f}-{high:.0%}",
+        "invalid": f"{part['invalid_rate']:.1%}",
+        "cut": f"{part['truncated_rate']:.1%}",
+    }
+
+
+def _shown_episodes(count: int) -> list[int]:
+    """What fits a terminal. eval.json has them all."""
+    return sorted({*range(1, min(count, 3) + 1), count})
+
+
+def _margin(interval: list[float] | None, scale: float = 1, digits: int = 3) -> str:
+    return "-" if interval is None else f"{scale * (interval[1] - interval[0]) / 2:.{digits}f}"

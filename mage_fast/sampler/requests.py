@@ -33,6 +33,7 @@ class Request:
     row: int  # its number in the trial; with the seed, it decides every draw
     max_tokens: int
     choices: Choices | None = None  # None for free text
+    is_reflection: bool = False  # for whoever answers in the model's place
 
 
 @dataclass(frozen=True, slots=True)

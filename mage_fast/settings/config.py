@@ -9,7 +9,10 @@ from mage_fast.settings.values import convert
 
 FORMAT = 1  # of config.json and the run folder around it
 
-Algo = Literal["mage", "lamer"]
+Algo = Literal["mage", "lamer", "gigpo", "grpo", "rloo", "sft", "stepagent-implicit", "stepagent-inverse"]
+META_ALGOS = ("mage", "lamer")  # these learn across episodes
+IMITATION_ALGOS = ("sft", "stepagent-implicit", "stepagent-inverse")  # these learn from an expert
+ENV_EXPERT = "env"
 Memory = Literal["history", "reflection", "both", "none"]
 
 
@@ -21,36 +24,40 @@ def _setting(default: object, text: str, low: float = -math.inf, high: float = m
 @dataclass(frozen=True)
 class Config:
     model: str = _setting("tiny", "tiny (built in, random weights), a Hugging Face name, or a folder")
-    env: str = _setting("kuhn", "kuhn, tictactoe, module:Class or file.py:Class")
+    env: str = _setting("kuhn", "kuhn, tictactoe, sokoban, minesweeper, module:Class or file.py:Class")
     env_option: dict[str, object] = field(
         default_factory=dict, metadata={"help": "an option of the environment; may be repeated"}
     )
-    algo: Algo = _setting("mage", "how episodes' rewards become returns")
+    algo: Algo = _setting("mage", "how the model learns, from rewards or from an expert")
+    expert: str = _setting(ENV_EXPERT, "whom to imitate: env, or a JSON Lines file of chat messages")
 
-    memory: Memory = _setting("history", "what an episode is shown of earlier ones")
+    memory: Memory = _setting(None, "what an episode is shown of earlier ones")
     actions: Literal["text", "choice"] = _setting(None, "a tagged action in free text, or a legal action")
     prompt_format: Literal["chat", "plain"] = _setting(None, "the model's chat template, or plain text")
     thinking: bool = _setting(False, "turn on the chat template's thinking mode")
     keep_reasoning: bool = _setting(False, "keep whole replies in the context, not only their actions")
     stop_on_success: bool = _setting(False, "end a trial at its first win")
-    episodes: int = _setting(3, "episodes per trial", 1)
+    episodes: int = _setting(None, "episodes per trial", 1)
     max_turns: int = _setting(None, "turns per episode", 1)
     max_reply_tokens: int = _setting(None, "limit of a free-text reply", 1)
     max_context_tokens: int = _setting(None, "limit of a prompt plus its reply", 2)
     temperature: float = _setting(1.0, "of sampling and of the trained log-probs", 0)
 
-    groups: int = _setting(None, "tasks per iteration", 1)
-    group_size: int = _setting(8, "trials per task", 2)
+    groups: int = _setting(None, "tasks, or an expert's trajectories, per iteration", 1)
+    group_size: int = _setting(None, "trials per task, or StepAgent's samples per step", 2)
+    mix_opponents: bool = _setting(False, "draw an opponent for each trial, not one for its group")
     iterations: int = _setting(None, "length of the run", 0)
     updates_per_iteration: int = _setting(1, "optimiser steps per iteration, each on whole groups", 1)
     warmup_iterations: int = _setting(None, "first iterations, which even out the choice of actions", 0)
+    round_iterations: int = _setting(10, "iterations that stepagent-implicit keeps one reference for", 1)
 
     reward_scale: float = _setting(None, "multiplies rewards, but not penalties")
     step_gamma: float = _setting(0.95, "discount between turns", 0, 1)
-    episode_gamma: float = _setting(0.6, "discount between episodes", 0, 1)
+    episode_gamma: float = _setting(None, "discount between episodes", 0, 1)
     invalid_penalty: float = _setting(0.5, "cost of an invalid row", 0)
     length_penalty: float = _setting(0.0, "cost of a reply at its limit; free up to half of it", 0)
-    divide_by_std: bool = _setting(False, "divide each advantage term by its deviation")
+    divide_by_std: bool = _setting(None, "divide each advantage term by its deviation")
+    anchors: Literal["pooled", "episode"] = _setting("pooled", "compare a state across episodes, or in each")
 
     lr: float = _setting(None, "AdamW's learning rate", 0)
     weight_decay: float = _setting(None, "AdamW's weight decay", 0)
@@ -59,6 +66,7 @@ class Config:
     decay_iterations: int = _setting(None, "the rate and entropy bonus fall to 4%% over these; 0: never", 0)
 
     eval_trials: int = _setting(None, "trials in each evaluation; 0 turns it off", 0)
+    eval_episodes: int = _setting(None, "episodes per trial in evaluation: the k of pass@k", 1)
     eval_temperature: float = _setting(0.7, "temperature in evaluation; 0 is greedy", 0)
     eval_top_p: float = _setting(0.8, "top-p in evaluation; 1 turns it off", 0, 1)
     eval_top_k: int = _setting(20, "top-k in evaluation; 0 turns it off", 0)
@@ -80,6 +88,10 @@ class Config:
     @property
     def reflects(self) -> bool:
         return self.memory in ("reflection", "both")
+
+    @property
+    def imitates(self) -> bool:
+        return self.algo in IMITATION_ALGOS
 
 
 SETTINGS = {setting.name: setting for setting in fields(Config)}

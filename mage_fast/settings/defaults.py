@@ -1,11 +1,11 @@
-"""Fills in what the user left out, to suit what they chose, and refuses choices that cannot combine."""
+"""Fills in what the user left out, to suit what they chose."""
 
 from dataclasses import dataclass, replace
 from typing import Any
 
-from mage_fast.envs.loading import EnvSpec
-from mage_fast.errors import UsageError
-from mage_fast.settings.config import Config
+from mage_fast.envs.loading import EnvSpec, load_env
+from mage_fast.settings.config import ENV_EXPERT, META_ALGOS, Config
+from mage_fast.settings.conflicts import check_algo, check_env_use, check_model_use
 
 MAX_CONTEXT_TOKENS = 32768
 TEXT_ENTROPY_COEF = 0.001
@@ -21,36 +21,48 @@ class ModelFacts:
     has_chat_template: bool
     context_limit: int | None = None
     context_limit_reason: str = ""
-    trained_here: bool = False
+    trained_format: str | None = None  # the prompt format of the run that saved it, if one did
 
 
-def with_env_defaults(config: Config, env: EnvSpec) -> Config:
-    can_choose = env.offers_legal_actions()
-    config = _fill(
-        config,
-        actions="choice" if can_choose and not config.thinking else "text",
-        max_turns=env.max_turns,
-        reward_scale=env.reward_scale,
-    )
-    if config.actions == "choice" and not can_choose:
-        raise UsageError(f"--actions choice needs legal actions, and {config.env} lists none: use text")
-    if config.actions == "choice" and config.thinking:
-        raise UsageError("--thinking needs --actions text: in choice mode a reply is only the action")
-    if config.actions == "text" and config.warmup_iterations:
-        raise UsageError("--warmup-iterations needs --actions choice")
-    if config.temperature == 0:
-        raise UsageError("--temperature must be above 0 in training; for evaluation use --eval-temperature 0")
-    if config.eval_top_p == 0:
-        raise UsageError("--eval-top-p must be above 0")
+def with_algo_defaults(config: Config) -> Config:
+    if config.algo not in META_ALGOS:
+        config = _fill(config, episodes=1, episode_gamma=0.0)
+        if config.episodes == 1:  # trained on single episodes, and tested with repeated attempts
+            config = _fill(config, memory="none", eval_episodes=3)
+        if config.imitates:
+            config = _fill(config, entropy_coef=0.0, warmup_iterations=0)
+        elif config.episodes == 1:
+            config = _fill(config, group_size=24)  # as many episodes as 8 trials of 3
+    config = _fill(config, episodes=3, episode_gamma=0.6, memory="history", group_size=8)
+    config = _fill(config, eval_episodes=config.episodes, divide_by_std=config.algo == "grpo")
+    check_algo(config)
     return config
+
+
+def resolve_env(config: Config) -> tuple[Config, EnvSpec]:
+    """Loads the environment, and fills in all that does not depend on the model."""
+    config = with_algo_defaults(config)
+    env = load_env(config.env, config.env_option)
+    can_choose = env.offers_legal_actions()
+    config = _fill(config, actions="choice" if can_choose and not config.thinking else "text")
+    if config.actions == "choice":
+        config = _fill(config, thinking=False)
+        if env.choice_options:
+            env = load_env(config.env, env.choice_options | config.env_option)
+    if config.imitates and config.expert == ENV_EXPERT:
+        config = _fill(config, thinking=False)
+    config = _fill(config, max_turns=env.max_turns, reward_scale=env.reward_scale)
+    check_env_use(config, env, can_choose)
+    return config, env
 
 
 def with_model_defaults(config: Config, model: ModelFacts) -> Config:
     """The most specific defaults come first."""
-    if model.trained_here:
-        config = _fill(config, warmup_iterations=0)  # it would undo what the model has learned
+    if model.trained_format:  # a warm-up, or another format, would undo what the model has learned
+        config = _fill(config, warmup_iterations=0, prompt_format=model.trained_format)
     is_small = model.width < _SMALL_WIDTH
-    if is_small and config.env == "kuhn" and config.actions == "choice" and not config.reflects:
+    plays_kuhn = config.env == "kuhn" and not config.imitates
+    if is_small and plays_kuhn and config.actions == "choice" and not config.reflects:
         # The two Kuhn presets, as tuned. 2016 trials are 56 of each of the 36 cases.
         config = _fill(config, prompt_format="plain", weight_decay=0.0, eval_trials=2016)
         config = _fill(config, **(_TINY_KUHN if model.is_tiny else _SMALL_KUHN))
@@ -74,7 +86,9 @@ def with_model_defaults(config: Config, model: ModelFacts) -> Config:
         max_context_tokens=min(MAX_CONTEXT_TOKENS, model.context_limit or MAX_CONTEXT_TOKENS),
         micro_batch_tokens=4096,
     )
-    _check_against_model(config, model)
+    # Only a preset leaves these two open.
+    config = _fill(config, thinking=config.prompt_format == "chat", updates_per_iteration=config.groups)
+    check_model_use(config, model)
     return config
 
 
@@ -89,23 +103,6 @@ _SMALL_KUHN = {
     "lr": 4e-5,
     "micro_batch_tokens": 1024,  # its paths are short, so little is repeated, and it then fits a laptop
 }
-
-
-def _check_against_model(config: Config, model: ModelFacts) -> None:
-    if config.prompt_format == "chat" and not model.has_chat_template:
-        raise UsageError(f"{config.model} has no chat template: use --prompt-format plain")
-    if config.thinking and config.prompt_format == "plain":
-        raise UsageError("--thinking is a mode of a chat template, and this run uses plain text")
-    if model.context_limit is not None and config.max_context_tokens > model.context_limit:
-        raise UsageError(
-            f"--max-context-tokens can be at most {model.context_limit} for {config.model}: "
-            f"{model.context_limit_reason}"
-        )
-    if config.updates_per_iteration > config.groups:
-        raise UsageError(
-            f"--updates-per-iteration ({config.updates_per_iteration}) cannot exceed --groups "
-            f"({config.groups}): each step takes whole groups"
-        )
 
 
 def _fill(config: Config, **defaults: Any) -> Config:

@@ -2,8 +2,10 @@
 
 import copy
 import functools
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 from tokenizers import AddedToken
@@ -103,6 +105,19 @@ class ChatFormat:
 
     def encode_reply(self, text: str) -> Tokens:
         return self.codec.encode(f" {text}" if self.is_plain else text)
+
+    def whole_reply(self, text: str) -> Tokens:
+        """Free text as the model would have sampled it: with real thinking tags, and a stop token."""
+        if self.reply_prefix:
+            text = text.lstrip().removeprefix(THINK_OPEN) if THINK_CLOSE in text else THINK_CLOSE + text
+        pieces = re.split(f"({THINK_OPEN}|{THINK_CLOSE})", f" {text}" if self.is_plain else text)
+        encoded = (
+            self.codec.encode_markup(piece)
+            if piece in (THINK_OPEN, THINK_CLOSE)
+            else self.codec.encode(piece)
+            for piece in pieces
+        )
+        return (*chain.from_iterable(encoded), self.terminator)
 
     def without_stop(self, reply: Tokens) -> Tokens:
         return reply[:-1] if reply and reply[-1] in self.stop_ids else reply

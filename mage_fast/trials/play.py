@@ -2,7 +2,7 @@
 
 from collections.abc import Generator
 from dataclasses import replace
-from typing import NamedTuple, TypeAlias, TypeVar
+from typing import Literal, NamedTuple, TypeAlias, TypeVar
 
 from mage_fast.envs.checks import check_step
 from mage_fast.envs.loading import EnvSpec, Task
@@ -19,6 +19,9 @@ from mage_fast.trials.records import REFLECTION_ANCHOR, Episode, Row, Trial
 
 Result = TypeVar("Result")
 Asking: TypeAlias = Generator[Request, Reply, Result]
+# What evaluation keeps from the model, to measure what it is worth. Without memory, every episode is
+# prompted as the first one: `--memory none` would word it in a way that the model was not trained on.
+Withheld = Literal["memory", "notes"] | None
 
 
 class _Answer(NamedTuple):
@@ -29,9 +32,15 @@ class _Answer(NamedTuple):
 
 
 def play_trial(
-    env: EnvSpec, chat: ChatFormat, config: Config, task: Task, group: int, seed: int
+    env: EnvSpec,
+    chat: ChatFormat,
+    config: Config,
+    task: Task,
+    group: int,
+    seed: int,
+    withheld: Withheld = None,
 ) -> Asking[Trial]:
-    episodes = yield from _Player(env, chat, config, seed).play(task)
+    episodes = yield from _Player(env, chat, config, seed).play(task, withheld)
     return Trial(group, task, tuple(_blame_overflow(episodes) if episodes[-1].overflowed else episodes))
 
 
@@ -41,14 +50,16 @@ class _Player:
         self._chat, self._config, self._seed = chat, config, seed
         self._rows_asked = 0
 
-    def play(self, task: Task) -> Asking[list[Episode]]:
+    def play(self, task: Task, withheld: Withheld) -> Asking[list[Episode]]:
         config = self._config
         step = task.start(self._env)
         memory = self._introduction().add(step.task, new_paragraph=True)  # what the next episode starts from
         episodes: list[Episode] = []
         rows: list[Row] = []
+        remembered = "none" if withheld == "memory" else config.memory
         for number in range(config.episodes):
-            start = memory.add("" if config.memory == "none" else wording.heading(number), new_paragraph=True)
+            heading = wording.heading(0 if remembered == "none" else number)
+            start = memory.add("" if config.memory == "none" else heading, new_paragraph=True)
             episode, transcript = yield from self._play_episode(number, start, step, rows)
             episodes.append(episode)
             if (
@@ -58,12 +69,12 @@ class _Player:
             ):
                 break
 
-            if config.memory in ("history", "both"):
+            if remembered in ("history", "both"):
                 memory = transcript
-            elif config.memory == "reflection":
+            elif remembered == "reflection":
                 memory = start.add(wording.outcome(episode.reward, episode.success))
             rows = []
-            if config.reflects:
+            if config.reflects and withheld is None:
                 remark = yield from self._reflect(number + 1, transcript, rows)
                 if remark is None:
                     return [*episodes, self._cut_short(rows, overflowed=True)]
@@ -144,12 +155,12 @@ class _Player:
         reply = yield Request(prompt, self._seed, self._next_row(), choices.longest, choices)
         return _Answer(prompt, reply, action_of[reply.ids], StopReason.STOP), action_of[reply.ids]
 
-    def _ask_for_text(self, context: Context) -> Asking[_Answer | None]:
+    def _ask_for_text(self, context: Context, is_reflection: bool = False) -> Asking[_Answer | None]:
         prompt, limit = context.prompt(), self._config.max_reply_tokens
         room = self._config.max_context_tokens - len(prompt)
         if room <= 0:
             return None
-        reply = yield Request(prompt, self._seed, self._next_row(), min(room, limit))
+        reply = yield Request(prompt, self._seed, self._next_row(), min(room, limit), None, is_reflection)
         cut_by = StopReason.CONTEXT if room < limit else StopReason.LENGTH
         text = self._chat.codec.decode(self._chat.without_stop(reply.ids))
         return _Answer(prompt, reply, text, StopReason.STOP if reply.complete else cut_by)
@@ -157,7 +168,8 @@ class _Player:
     def _reflect(self, number: int, transcript: Context, rows: list[Row]) -> Asking[str | None]:
         """Adds the reflection to `rows`. Returns what is remembered, or None if the context ran out."""
         mode = self._config.actions
-        answer = yield from self._ask_for_text(transcript.add(wording.REFLECT[mode], new_paragraph=True))
+        context = transcript.add(wording.REFLECT[mode], new_paragraph=True)
+        answer = yield from self._ask_for_text(context, is_reflection=True)
         if answer is None:
             return None
         remark = answer.text.strip() if mode == "choice" else self._tagged(answer, "remark")

@@ -24,6 +24,7 @@ class Row:
     stop_reason: StopReason
     valid: bool
     reward: float = 0.0
+    by_expert: bool = False  # the reply was not sampled, and its log-probs mean nothing
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,18 +1,33 @@
 """Deals tasks from a shuffled deck of every opponent, seat and case, so that all come up evenly."""
 
 import random
+from dataclasses import replace
 from itertools import product
 
 from mage_fast.envs.loading import EnvSpec, Task
 from mage_fast.envs.population import whole_shares
 from mage_fast.envs.protocol import Split
 from mage_fast.seeds import derive_seed
+from mage_fast.settings.config import Config
 
 _SEED_RANGE = 2**31  # every common generator accepts these
 
 
 def training_tasks(env: EnvSpec, seed: int, iteration: int, groups: int) -> list[Task]:
     return _deal(env, env.population, seed, "train", range((iteration - 1) * groups, iteration * groups))
+
+
+def training_groups(env: EnvSpec, config: Config, iteration: int) -> list[list[Task]]:
+    """For each group, the task of each of its trials."""
+    tasks = training_tasks(env, config.seed, iteration, config.groups)
+    if not config.mix_opponents:
+        return [[task] * config.group_size for task in tasks]
+    rng = random.Random(derive_seed(config.seed, "opponents", iteration))
+    names, weights = zip(*env.population.items(), strict=True)
+    return [
+        [replace(task, opponent=name) for name in rng.choices(names, weights, k=config.group_size)]
+        for task in tasks
+    ]
 
 
 def evaluation_tasks(env: EnvSpec, population: dict[str, float], count: int) -> list[Task]:

@@ -31,6 +31,10 @@ def tagged_action(action: str) -> str:
     return f"<action>{action}</action>"
 
 
+def tagged_remark(remark: str) -> str:
+    return f"<remark>{remark}</remark>"
+
+
 def all_text() -> list[str]:
     """A sample with every word above, for tiny's vocabulary."""
     outcomes = [outcome(reward, reward > 1) for reward in (-10, -2, -1, 0, 1, 2, 10)]

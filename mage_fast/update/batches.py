@@ -25,6 +25,7 @@ class _Entry(NamedTuple):
     old_logp: float
     is_reflection: bool = False
     is_sampled: bool = True
+    row: int = 0
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class Entries:
     old_logp: Tensor
     is_reflection: Tensor
     is_sampled: Tensor  # false only for the entries that warm-up adds
+    row: Tensor  # its place among the rows that were given
 
 
 @dataclass(frozen=True)
@@ -46,20 +48,20 @@ class MicroBatch:
 def micro_batches(
     rows: Sequence[CreditedRow], budget: int, device: torch.device, warm_up: bool = False
 ) -> Iterator[MicroBatch]:
-    by_input: dict[Tokens, list[tuple[CreditedRow, Sequence[int]]]] = defaultdict(list)
-    for credited in rows:
+    by_input: dict[Tokens, list[tuple[int, Sequence[int]]]] = defaultdict(list)
+    for number, credited in enumerate(rows):
         row = credited.row
         if positions := row.reply.sampled_positions():
             # The last sampled token is only a target, and nothing after it matters.
-            by_input[row.prompt + row.reply.ids[: positions[-1]]].append((credited, positions))
+            by_input[row.prompt + row.reply.ids[: positions[-1]]].append((number, positions))
 
     for subtree in split_into_trees(by_input, budget):
         free: list[_Entry] = []
         chosen: list[_Entry] = []
         for sequence, path in subtree.paths.items():
-            for credited, positions in by_input[sequence]:
-                entries = _entries(credited, positions, path)
-                (free if credited.row.reply.allowed is None else chosen).extend(entries)
+            for number, positions in by_input[sequence]:
+                entries = _entries(rows[number], number, positions, path)
+                (free if rows[number].row.reply.allowed is None else chosen).extend(entries)
         parts = [
             _head_inputs(entries, device)
             for entries in (free, _even_out(chosen) if warm_up else chosen)
@@ -70,12 +72,14 @@ def micro_batches(
         yield MicroBatch(tree, [part[1] for part in parts])
 
 
-def _entries(credited: CreditedRow, positions: Sequence[int], path: list[int]) -> Iterator[_Entry]:
-    row, reply = credited.row, credited.row.reply
+def _entries(
+    credited: CreditedRow, number: int, positions: Sequence[int], path: list[int]
+) -> Iterator[_Entry]:
+    row, reply, is_reflection = credited.row, credited.row.reply, credited.row.kind == "reflect"
     for at in positions:
         node, allowed = path[len(row.prompt) - 1 + at], reply.allowed[at] if reply.allowed else ()
         yield _Entry(
-            node, allowed, reply.ids[at], credited.advantage, reply.logprobs[at], row.kind == "reflect"
+            node, allowed, reply.ids[at], credited.advantage, reply.logprobs[at], is_reflection, True, number
         )
 
 

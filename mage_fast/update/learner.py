@@ -18,6 +18,7 @@ from mage_fast.seeds import derive_seed
 from mage_fast.settings.config import Config
 from mage_fast.settings.defaults import TEXT_ENTROPY_COEF
 from mage_fast.update.batches import Entries, MicroBatch, micro_batches
+from mage_fast.update.reply_loss import ReplyLoss, count_sampled_tokens
 from mage_kernels.head import Objective
 
 MAX_GRAD_NORM = 1.0
@@ -53,8 +54,10 @@ class UpdateStats:
 
 
 class Learner:
-    def __init__(self, policy: Policy, config: Config) -> None:
-        self._policy, self._config = policy, config
+    """Minimises the clipped loss of the rows' advantages, or else a loss over whole replies."""
+
+    def __init__(self, policy: Policy, config: Config, reply_loss: ReplyLoss | None = None) -> None:
+        self._policy, self._config, self._reply_loss = policy, config, reply_loss
         if policy.kernels.layers == "native":
             fuse_steps(policy.decoder)
         with memory_for("the KL's reference model", "set --kl-coef 0"):
@@ -94,26 +97,32 @@ class Learner:
 
     def backward(self, rows: Sequence[CreditedRow], iteration: int) -> StepStats | None:
         """Adds the gradient of the mean loss over the rows' sampled tokens. None if they have none."""
-        config = self._config
-        warm_up = self._warms_up(iteration)
+        config, device = self._config, self._policy.device
+        warm_up, intercept = self._warms_up(iteration), 0.0
         if warm_up:
             rows = [credited for credited in rows if credited.row.reply.allowed is not None]
-        sampled_tokens = sum(len(credited.row.reply.sampled_positions()) for credited in rows)
+        elif self._reply_loss is not None:
+            rows, intercept = self._reply_loss(rows)
+        sampled_tokens = count_sampled_tokens(rows)
         if not sampled_tokens:
             return None
-        totals = torch.zeros(4, dtype=torch.float64, device=self._policy.device)
+        by_expert = torch.tensor([credited.row.by_expert for credited in rows], device=device)
+        totals = torch.zeros(5, dtype=torch.float64, device=device)
         tree_tokens = 0
-        for batch in micro_batches(rows, config.micro_batch_tokens, self._policy.device, warm_up):
+        for batch in micro_batches(rows, config.micro_batch_tokens, device, warm_up):
             objectives = list(map(_warm_up, batch.entries)) if warm_up else self._objectives(batch, iteration)
             results = self._policy(batch.tree, objectives, config.temperature)
             (torch.stack([result.loss for result in results]).sum() / sampled_tokens).backward()
             for result, entries in zip(results, batch.entries, strict=True):
-                per_entry = torch.stack([result.entropy, result.kl, (result.logp - entries.old_logp).abs()])
+                drawn = ~by_expert[entries.row]
+                gaps = (result.logp - entries.old_logp).abs().where(drawn, 0)
+                per_entry = torch.stack([result.entropy, result.kl, gaps, drawn.float()])
                 totals[0] += result.loss.detach()
                 totals[1:] += per_entry.where(entries.is_sampled, 0).sum(1)
             tree_tokens += len(batch.tree.tokens)
-        loss, entropy, kl, gap = (totals / sampled_tokens).tolist()
-        return StepStats(loss, entropy, kl, gap, sampled_tokens, tree_tokens)
+        loss, entropy, kl, gap, drawn_share = (totals / sampled_tokens).tolist()
+        gap = gap / drawn_share if drawn_share else 0.0
+        return StepStats(loss + intercept, entropy, kl, gap, sampled_tokens, tree_tokens)
 
     def _objectives(self, batch: MicroBatch, iteration: int) -> list[Objective]:
         config = self._config
@@ -123,12 +132,13 @@ class Learner:
                 ref_logps = self._reference.logprobs(batch.tree, config.temperature)
         for_play = config.entropy_coef * self._decay(iteration)
         # The bonus that keeps a few choices open would turn free text into noise.
-        for_reflection = TEXT_ENTROPY_COEF if config.actions == "choice" else for_play
+        has_own_bonus = config.actions == "choice" and not config.imitates
+        for_reflection = TEXT_ENTROPY_COEF if has_own_bonus else for_play
         return [
             Objective(
                 entries.advantage,
                 torch.where(entries.is_reflection, for_reflection, for_play),
-                entries.old_logp,
+                entries.old_logp if self._reply_loss is None else None,
                 ref_logp,
                 config.kl_coef,
             )

@@ -1,0 +1,67 @@
+"""StepAgent's inspection: the agent answers at each of the expert's steps, and nothing is played."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from mage_fast.experts.demonstrations import Demonstration
+from mage_fast.runs.agent import Agent
+from mage_fast.sampler.requests import Request, Sampling, StopReason
+from mage_fast.seeds import derive_seed
+from mage_fast.trials.parsing import THINK_CLOSE, THINK_OPEN, last_tagged
+from mage_fast.trials.play import Asking
+from mage_fast.trials.records import Episode, Row, Trial
+
+
+def inspect(
+    agent: Agent,
+    demonstrations: Sequence[Demonstration],
+    samples: int,
+    iteration: int,
+    on_answer: Callable[[], None],
+) -> list[Trial]:
+    """For each group the expert's trial, then `samples` trials of the agent's answers to the same prompts.
+
+    A row's anchor is the number of its step. Its action is what is compared with the expert's.
+    """
+    config = agent.config
+    # Each answer is a generator of its own, so all of them decode together on the prefixes that they share.
+    questions = (
+        _answer(agent, replace(request, trial_seed=derive_seed(config.seed, iteration, group, sample)), row)
+        for group, demonstration in enumerate(demonstrations)
+        for sample in range(samples)
+        for request, row in demonstration.steps
+    )
+    answers = iter(agent.sampler.run(questions, Sampling(config.temperature), on_answer) if samples else ())
+    trials = []
+    for group, demonstration in enumerate(demonstrations):
+        shown = [replace(row, action=_decision(row, row.text)) for _, row in demonstration.steps]
+        for rows in [shown, *([next(answers) for _ in shown] for _ in range(samples))]:
+            numbered = tuple(replace(row, anchor=f"step {number}") for number, row in enumerate(rows))
+            overflowed = demonstration.overflowed and rows is shown
+            episode = Episode(numbered, sum(row.reward for row in rows), False, False, overflowed)
+            trials.append(Trial(group, demonstration.task, (episode,)))
+    return trials
+
+
+def _answer(agent: Agent, request: Request, expert: Row) -> Asking[Row]:
+    reply = yield request
+    text = agent.chat.codec.decode(agent.chat.without_stop(reply.ids))
+    action: str | None
+    if request.choices is None:
+        action = _decision(expert, agent.chat.reply_prefix + text)
+    else:
+        text = action = expert.text if reply.ids == expert.reply.ids else text.strip()
+    cut_by = StopReason.CONTEXT if request.max_tokens < agent.config.max_reply_tokens else StopReason.LENGTH
+    stop_reason = StopReason.STOP if reply.complete else cut_by
+    return Row(expert.kind, expert.episode, "", expert.prompt, reply, text, action, stop_reason, bool(action))
+
+
+def _decision(expert: Row, text: str) -> str | None:
+    """What a reply comes to: the text in the tags that the expert used, or else all that follows thinking."""
+    if expert.reply.allowed is not None:
+        return text
+    for tag in ("action", "remark"):
+        if last_tagged(expert.text, tag) is not None:
+            return last_tagged(text, tag)
+    spoken = text.rpartition(THINK_CLOSE)[2]
+    return None if THINK_OPEN in spoken else spoken.strip()
