@@ -64,9 +64,14 @@ def _stored_settings(source: str, flags: dict[str, Any]) -> dict[str, Any]:
     kept = {name: stored[name] for name in (*_TASK_SETTINGS, "episodes") if name in stored}
     if not kept.get("eval_trials"):
         kept.pop("eval_trials", None)
-    if any(flags.get(name, kept.get(name)) != kept.get(name) for name in ("env", "actions")):
-        kept.pop("max_turns", None)  # another environment, or its other mode, brings its own
+    if flags.get("env", kept.get("env")) != kept.get("env") or _has_envs_turn_limit(kept):
+        kept.pop("max_turns", None)  # another environment, mode or option brings its own
     return kept | {"model": str(run / MODEL_FOLDER)}
+
+
+def _has_envs_turn_limit(stored: dict[str, Any]) -> bool:
+    config, env = resolve_env(layer_settings(stored))
+    return config.max_turns == env.max_turns
 
 
 if __name__ == "__main__":

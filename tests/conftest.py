@@ -42,3 +42,8 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture(params=["native", "reference"])
 def backend(request):
     return request.param
+
+
+@pytest.fixture
+def in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)

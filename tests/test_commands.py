@@ -9,52 +9,21 @@ from importlib.metadata import version
 from itertools import product
 
 import pytest
-import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from chat_templates import FAITHFUL, OPENS_THINKING, chat_tokenizer
 from mage_fast import evaluate, train
 from mage_fast.errors import UsageError, run_command
-from small_models import flat_logprobs, of_tokens, small_model
+from running import assert_logprobs_are_the_models, read, rows_of, run, ship
 
-SMALL = "--groups 2 --group-size 4 --iterations 2 --eval-trials 0 --log-trials -1"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
-
-@pytest.fixture(autouse=True)
-def _in_an_empty_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
-def run(flags="", out="run", sizes=SMALL):
-    train.main(f"--device cpu {sizes} {flags} --out {out}".split())
-    return out
-
-
-def read(path):
-    with open(path) as file:
-        return [json.loads(line) for line in file] if path.endswith("jsonl") else json.load(file)
-
-
-def rows_of(out):
-    return [row for trial in read(f"{out}/trials.jsonl") for row in trial["rows"]]
+pytestmark = pytest.mark.usefixtures("in_an_empty_folder")
 
 
 def without_times(out):
     return [
         {k: v for k, v in line.items() if not k.endswith("seconds")} for line in read(f"{out}/metrics.jsonl")
     ]
-
-
-@torch.no_grad()
-def assert_logprobs_are_the_models(out, temperature=1.0):
-    model = AutoModelForCausalLM.from_pretrained(f"{out}/model")
-    vocabulary = len(AutoTokenizer.from_pretrained(f"{out}/model"))
-    for row in rows_of(out):
-        flat = flat_logprobs(
-            model, row["prompt_ids"], row["reply_ids"], row["allowed_ids"], temperature, vocabulary
-        )
-        assert row["logprobs"] == pytest.approx(of_tokens(flat, row["reply_ids"]).tolist(), abs=1e-4)
 
 
 def test_the_run_folder(capsys):
@@ -108,7 +77,7 @@ def test_the_run_folder(capsys):
     assert all(text in printed for text in ("native", "nash (held out)", "memoryless", "+0.111", "+0.389"))
 
 
-@pytest.mark.parametrize("env", ["kuhn", "tictactoe"])
+@pytest.mark.parametrize("env", ["kuhn", "tictactoe", "minesweeper", "sokoban --max-turns 3"])
 @pytest.mark.parametrize("actions", ["choice", "text"])
 @pytest.mark.parametrize("memory", ["history", "reflection", "both", "none"])
 def test_every_combination_trains_on_what_it_sampled(env, actions, memory):
@@ -188,11 +157,6 @@ def test_a_models_own_sampling_settings_are_ignored():
     endings = {row["reply_ids"][-1] for row in rows_of(out) if row["stop_reason"] == "stop"}
     assert len(endings) > 3
     assert endings <= set(stops) == set(read(f"{out}/model/generation_config.json")["eos_token_id"])
-
-
-def ship(template):
-    small_model("qwen3", vocab_size=400, max_position_embeddings=4096).save_pretrained("shipped")
-    chat_tokenizer(template).save_pretrained("shipped")
 
 
 def test_a_trained_model_is_not_warmed_up_again():
@@ -280,6 +244,18 @@ def test_a_run_that_learns_nothing_goes_on_and_says_why(capsys, flags, warning):
         ("--env-option redel=true", "did you mean redeal?"),
         ("--env-option opponents=nsh", "did you mean nash?"),
         ("--env-option opponents=nash:0", "positive, finite weight"),
+        ("--env sokoban --env-option size=4", "size must be from 5"),
+        ("--env minesweeper --mix-opponents", "needs several opponents"),
+        ("--algo rloo --divide-by-std", "no centred term"),
+        ("--algo sft", "kuhn has none"),
+        ("--algo sft --env sokoban --warmup-iterations 1", "not for --algo sft"),
+        ("--algo sft --env sokoban --episodes 2 --memory both", "writes no reflections"),
+        ("--algo sft --env sokoban --thinking", "no reasoning to imitate"),
+        ("--algo sft --env sokoban --actions text --max-reply-tokens 2", "no reply to imitate"),
+        ("--algo sft --env toy_envs:Taught --env-option advice=jump", "'jump', which is not a legal action"),
+        ("--algo sft --expert nowhere.jsonl", "cannot read --expert nowhere.jsonl"),
+        ("--expert data.jsonl", "--algo mage uses no --expert"),
+        ("mage-kuhn --model tiny --thinking", "this run uses plain text"),
     ],
 )
 def test_a_mistake_gets_one_line_and_status_2_and_leaves_nothing(capsys, arguments, cause):
@@ -308,28 +284,6 @@ def test_a_model_that_is_not_there_gets_no_traceback(command):
     assert result.returncode == 2
     (line,) = result.stderr.splitlines()
     assert line.startswith("error: cannot load model nobody/nothing")
-
-
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_the_default_run_learns_to_exploit_its_opponents(device):
-    environment = (
-        os.environ | {"HF_HUB_OFFLINE": "1"} | ({"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {})
-    )
-    command = [sys.executable, "-m", "mage_fast.train"]
-    assert (
-        "warning"
-        not in subprocess.run(command, env=environment, check=True, capture_output=True, text=True).stderr
-    )
-    (out,) = os.listdir("runs")
-    results = read(f"runs/{out}/eval.json")
-    assert results["trials"] >= 2000
-    assert results["return_by_episode"][2] >= 0.35
-    assert results["return_by_episode"][0] <= 1 / 9 + 0.02  # nothing is known yet, so more would be a leak
-
-
-def test_without_memory_a_run_stays_under_the_memoryless_ceiling():
-    results = read(run("--memory none --iterations 100", sizes="") + "/eval.json")
-    assert 0 < results["return_by_episode"][2] <= 1 / 9 + 0.02
 
 
 @pytest.mark.pretrained

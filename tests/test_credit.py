@@ -1,6 +1,8 @@
 import json
+from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
+from statistics import stdev
 
 import pytest
 
@@ -94,3 +96,62 @@ def test_an_overflow_can_lose_but_never_gains(first, expected, cut_rows):
 def test_under_lamer_an_overflow_keeps_no_gain_and_escapes_no_loss(rewards, expected):
     cut = trial(episode(*map(row, rewards), overflowed=True))
     assert credit(cut, algo="lamer", step_gamma=1.0)[0].discounted_return == pytest.approx(expected)
+
+
+def advantages_of(*trials, **settings):
+    return [credited.advantage for credited in credit(*trials, **settings)]
+
+
+# One group. Totals 3, 1 and -1; state "a" comes up in all three, and "b" in two.
+ATTEMPTS = (
+    trial(episode(row(1, anchor="a"), row(2, anchor="b"))),
+    trial(episode(row(0, anchor="a"), row(1, anchor="b"))),
+    trial(episode(row(-1, anchor="a"))),
+)
+
+
+def test_gigpo_adds_the_anchors_term_to_the_groups(backend):
+    by_group = [3 - 1.4, 3 - 1.4, 1 - 1.4, 1 - 1.4, -1 - 1.4]  # the mean is over the five rows
+    by_anchor = [2 - 0.5, 2 - 1.5, 0.5 - 0.5, 1 - 1.5, -1 - 0.5]
+    assert advantages_of(*ATTEMPTS, algo="gigpo", step_gamma=0.5, backend=backend) == pytest.approx(
+        [a + b for a, b in zip(by_group, by_anchor, strict=True)]
+    )
+
+
+def test_grpo_is_the_groups_term_over_its_deviation(backend):
+    scores = [3, 3, 1, 1, -1]
+    expected = [(score - 1.4) / (stdev(scores) + 1e-6) for score in scores]
+    assert advantages_of(*ATTEMPTS, algo="grpo", backend=backend) == pytest.approx(expected)
+    assert advantages_of(*ATTEMPTS, algo="grpo", divide_by_std=False)[0] == pytest.approx(1.6)
+
+
+def test_rloo_leaves_out_a_trial_not_a_row(backend):
+    other_group = [trial(episode(row(value)), group=1) for value in (100, 104)]
+    assert advantages_of(*ATTEMPTS, *other_group, algo="rloo", backend=backend) == pytest.approx(
+        [3 - 0, 3 - 0, 1 - 1, 1 - 1, -1 - 2, -4, 4]
+    )
+
+
+def test_rloo_charges_a_penalty_to_its_own_row():
+    clumsy, clean = trial(episode(row(valid=False), row(2))), trial(episode(row(2)))
+    assert advantages_of(clumsy, clean, algo="rloo") == pytest.approx([-0.5, 0, 0.25])
+
+
+@pytest.mark.parametrize("algo", ["gigpo", "grpo", "rloo"])
+def test_equal_trials_give_a_baseline_exactly_nothing(algo, backend):
+    same = [trial(episode(row(0.35, valid=False, anchor="a"), row(0.1, valid=False, anchor="b")))] * 7
+    assert set(advantages_of(*same, algo=algo, backend=backend)) == {0}
+
+
+def test_a_baseline_given_several_episodes_passes_no_credit_between_them():
+    played = trial(episode(row(1)), episode(row(10)))
+    assert [r.discounted_return for r in credit(played, algo="gigpo", episodes=2)] == [1, 10]
+    assert [r.discounted_return for r in credit(played, algo="lamer", episode_gamma=0.0)] == [1, 10]
+    assert [r.discounted_return for r in credit(played, algo="lamer")] == [7, 10]
+
+
+def test_anchors_are_pooled_across_episodes_or_kept_apart():
+    twins = [trial(episode(row(0)), episode(replace(row(4), episode=1)))] * 2
+    settings = {"algo": "lamer", "episode_gamma": 0.0}
+    assert advantages_of(*twins, **settings) == [-4, 4, -4, 4]
+    assert advantages_of(*twins, **settings, anchors="episode") == [-2, 2, -2, 2]

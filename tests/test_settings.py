@@ -1,11 +1,12 @@
 import re
 from dataclasses import asdict
 from pathlib import Path
+from typing import get_args
 
 import pytest
 
 from mage_fast.errors import UsageError
-from mage_fast.settings.config import SETTINGS, Config, flag
+from mage_fast.settings.config import SETTINGS, Algo, Config, flag
 from mage_fast.settings.defaults import ModelFacts, resolve_env, with_model_defaults
 from mage_fast.settings.files import read_config_file
 from mage_fast.settings.flags import layer_settings
@@ -22,7 +23,10 @@ def resolved(model, **chosen):
 
 
 @pytest.mark.parametrize("model", [TINY, SMALL, LARGE])
-@pytest.mark.parametrize("chosen", [{}, {"actions": "text"}, {"env": "tictactoe"}, {"memory": "both"}])
+@pytest.mark.parametrize(
+    "chosen",
+    [{}, {"actions": "text"}, {"memory": "both"}, *({"env": "tictactoe", "algo": a} for a in get_args(Algo))],
+)
 def test_every_setting_gets_a_value(model, chosen):
     assert [name for name, value in asdict(resolved(model, **chosen)).items() if value is None] == ["out"]
 
@@ -42,6 +46,24 @@ def test_what_is_left_out_follows_what_was_chosen():
         (8, 1),
     ]
     assert resolved(TINY, env="toy_envs:Echo", env_option={"actions": "none"}).actions == "text"
+
+
+@pytest.mark.parametrize("algo", ["gigpo", "grpo", "rloo"])
+def test_a_baseline_gets_as_many_episodes_one_at_a_time_and_is_tested_with_retries(algo):
+    meta, baseline = resolved(TINY), resolved(TINY, algo=algo)
+    assert (baseline.episodes, baseline.memory, baseline.eval_episodes) == (1, "none", 3)
+    assert baseline.groups * baseline.group_size == meta.groups * meta.group_size * meta.episodes
+    assert baseline.iterations == meta.iterations
+
+
+def test_imitation_gets_no_bonus_or_warm_up():
+    config = resolved(SMALL, algo="sft", env="sokoban")
+    assert (config.entropy_coef, config.warmup_iterations, config.prompt_format) == (0, 0, "chat")
+
+
+def test_sokoban_follows_the_action_mode():
+    assert [resolved(TINY, env="sokoban", actions=mode).max_turns for mode in ("text", "choice")] == [7, 21]
+    assert resolved(TINY, env="sokoban", env_option={"moves_per_turn": "3"}).max_turns == 7
 
 
 def test_what_was_chosen_stays_even_at_zero():

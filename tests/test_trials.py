@@ -32,10 +32,10 @@ class Scripted:
         else:
             self.chat = template_format(self.tokenizer, [], self.config.thinking)
 
-    def play(self, *replies, task=None):
+    def play(self, *replies, task=None, withheld=None):
         """A reply is text, or ids."""
         trial, replies = (
-            play_trial(self.env, self.chat, self.config, task or Task(0, "train"), 0, 0),
+            play_trial(self.env, self.chat, self.config, task or Task(0, "train"), 0, 0, withheld),
             cycle(replies),
         )
         try:
@@ -281,3 +281,18 @@ def test_an_action_that_starts_another_gets_a_terminator():
 def test_a_template_that_drops_messages_is_refused():
     with pytest.raises(UsageError, match="prompt-format plain"):
         Scripted("{{ messages[-1].content }}")
+
+
+@pytest.mark.parametrize("memory", ["history", "reflection", "both"])
+def test_without_memory_every_episode_is_prompted_as_the_first(memory):
+    scripted = Scripted(memory=memory)
+    first = [row.prompt for row in scripted.play(GO).episodes[0].rows]
+    assert [row.prompt for row in scripted.play(GO, withheld="memory").rows] == first * 3
+
+
+@pytest.mark.parametrize("memory", ["reflection", "both"])
+def test_without_notes_a_trial_is_one_whose_reflections_were_empty(memory):
+    scripted = Scripted(memory=memory)
+    empty = scripted.play(f"{GO}<remark></remark>")
+    blanked = scripted.play(f"{GO}<remark>Go.</remark>", withheld="notes")
+    assert [row.prompt for row in blanked.rows] == [row.prompt for row in empty.rows if row.kind == "play"]

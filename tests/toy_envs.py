@@ -31,6 +31,45 @@ class Echo:
         )
 
 
+class Taught(Echo):
+    """Its expert gives the same advice on every turn."""
+
+    def __init__(self, advice: str = "go", actions: str = "go,stay"):
+        super().__init__(actions=actions)
+        self._advice = advice
+
+    def expert_action(self):
+        return self._advice
+
+    def expert_note(self):
+        return "Go on."
+
+
+class Doors:
+    """One of three doors hides a prize, and a sign may say which."""
+
+    rules = "Pick a door."
+    cases = 3
+    doors = ("red", "green", "blue")
+
+    def __init__(self, signed: bool = False):
+        self._signed = signed
+
+    def reset(self, seed, split):
+        self._prize = seed % 3
+        return self.restart()
+
+    def restart(self):
+        return Step(f"Sign {self._prize}" if self._signed else "Doors", legal_actions=self.doors)
+
+    def step(self, action):
+        won = action == self.expert_action()
+        return Step("", float(won), True, won)
+
+    def expert_action(self):
+        return self.doors[self._prize]
+
+
 class NoRestart:
     rules = "Broken."
 

@@ -1,0 +1,45 @@
+"""Runs the commands in this process, and reads what they wrote."""
+
+import json
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from chat_templates import chat_tokenizer
+from mage_fast import train
+from small_models import flat_logprobs, of_tokens, small_model
+
+SMALL = "--groups 2 --group-size 4 --iterations 2 --eval-trials 0 --log-trials -1"
+
+
+def run(flags="", out="run", sizes=SMALL):
+    train.main(f"--device cpu {sizes} {flags} --out {out}".split())
+    return out
+
+
+def read(path):
+    with open(path) as file:
+        return [json.loads(line) for line in file] if path.endswith("jsonl") else json.load(file)
+
+
+def rows_of(out):
+    return [row for trial in read(f"{out}/trials.jsonl") for row in trial["rows"]]
+
+
+def ship(template):
+    small_model("qwen3", vocab_size=400, max_position_embeddings=4096).save_pretrained("shipped")
+    chat_tokenizer(template).save_pretrained("shipped")
+
+
+@torch.no_grad()
+def assert_logprobs_are_the_models(out, temperature=1.0):
+    model = AutoModelForCausalLM.from_pretrained(f"{out}/model")
+    vocabulary = len(AutoTokenizer.from_pretrained(f"{out}/model"))
+    for row in rows_of(out):
+        if row["by_expert"]:
+            continue
+        flat = flat_logprobs(
+            model, row["prompt_ids"], row["reply_ids"], row["allowed_ids"], temperature, vocabulary
+        )
+        assert row["logprobs"] == pytest.approx(of_tokens(flat, row["reply_ids"]).tolist(), abs=1e-4)

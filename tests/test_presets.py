@@ -1,0 +1,58 @@
+import pytest
+
+from chat_templates import STRIPS_THINKING
+from mage_fast.settings.defaults import ModelFacts, resolve_env, with_model_defaults
+from mage_fast.settings.flags import layer_settings
+from mage_fast.settings.presets import preset_layer
+from running import read, run, ship
+
+QWEN3_4B = ModelFacts(is_tiny=False, width=2560, has_chat_template=True, context_limit=40960)
+COLUMNS = (
+    "iterations max_turns max_reply_tokens episode_gamma invalid_penalty length_penalty kl_coef reward_scale"
+)
+PAPERS = {
+    "mage-kuhn": (150, 6, 8192, 0.6, 2.0, 2.0, 0.1, 5),
+    "mage-tictactoe": (150, 8, 3072, 0.6, 0.5, 2.0, 0.1, 1),
+    "mage-sokoban": (300, 7, 4096, 0.9, 0.5, 1.0, 0, 1),
+    "lamer-sokoban": (300, 7, 1024, 0.9, 0.5, 0, 0, 1),
+    "lamer-minesweeper": (300, 7, 1024, 0.6, 0.5, 0, 0, 1),
+}
+
+
+def resolved(preset, **chosen):
+    return with_model_defaults(resolve_env(layer_settings(preset_layer(preset, chosen), chosen))[0], QWEN3_4B)
+
+
+@pytest.mark.parametrize("preset", PAPERS)
+def test_a_preset_has_its_papers_settings(preset):
+    config, (algo, env) = resolved(preset), preset.split("-")
+    expected = dict(zip(COLUMNS.split(), PAPERS[preset], strict=True)) | {
+        "model": "Qwen/Qwen3-4B", "algo": algo, "env": env, "thinking": algo == "mage",
+        "actions": "text", "memory": "reflection", "stop_on_success": True, "keep_reasoning": False,
+        "groups": 16, "group_size": 8, "episodes": 3, "updates_per_iteration": 16,
+        "lr": 1e-6, "entropy_coef": 0.001, "weight_decay": 0.01, "temperature": 1, "decay_iterations": 0,
+        "max_context_tokens": 32768, "eval_trials": 128, "divide_by_std": False, "step_gamma": 0.95,
+    }
+    assert {name: getattr(config, name) for name in expected} == expected
+
+
+def test_one_flag_turns_a_preset_into_its_baseline():
+    config = resolved("lamer-sokoban", algo="gigpo")
+    assert (config.episodes, config.group_size, config.memory, config.eval_episodes) == (1, 24, "none", 3)
+
+
+@pytest.mark.parametrize("chosen", [{"actions": "choice"}, {"prompt_format": "plain"}, {"algo": "sft"}])
+def test_a_presets_thinking_gives_way_where_a_run_cannot_think(chosen):
+    assert resolved("mage-sokoban", **chosen).thinking is False
+
+
+@pytest.mark.usefixtures("in_an_empty_folder")
+@pytest.mark.parametrize("model", ["tiny", "shipped"])
+@pytest.mark.parametrize("preset", PAPERS)
+def test_a_preset_runs_with_a_small_model_and_small_sizes(preset, model):
+    ship(STRIPS_THINKING)
+    sizes = "--groups 2 --group-size 2 --iterations 1 --max-reply-tokens 4 --max-turns 2 --eval-trials 2"
+    out = run(f"{preset} --model {model}", sizes=sizes)
+    assert read(f"{out}/config.json")["thinking"] == (model == "shipped" and preset.startswith("mage"))
+    assert read(f"{out}/metrics.jsonl")[0]["sampled_tokens"] > 0
+    assert read(f"{out}/eval.json")["trials"] == 2
