@@ -1,6 +1,6 @@
-"""Kuhn poker with scripted note-takers, for the supervised starts of the runs with reflections.
+"""Kuhn poker with a scripted note-taker, for the supervised start of the runs with reflections.
 
-Both choose their moves by a coin, so neither teaches anything about poker.
+It decides everything by a coin, so it teaches nothing about poker.
 """
 
 import random
@@ -9,10 +9,11 @@ from mage_fast import Split, Step
 from mage_fast.envs.kuhn import KuhnPoker
 
 _MOVES = ("PASS", "BET")
+_PLANS = {"PASS": "be timid", "BET": "be bold"}
 
 
 class Planner(KuhnPoker):
-    """Notes a random move, and plays it in the next hand. Rewards must teach which move to note."""
+    """Notes a random plan, and follows it in the next hand. Rewards must teach which plan to note."""
 
     def reset(self, seed: int, split: Split, opponent: str = "nash", seat: int = 0) -> Step:
         self._coin = random.Random(f"moves {seed}")
@@ -24,33 +25,4 @@ class Planner(KuhnPoker):
 
     def expert_note(self) -> str:
         self._plan = self._coin.choice(_MOVES)
-        return f"next {self._plan}"
-
-
-class Reporter(KuhnPoker):
-    """Notes what the opponent did and showed, and ignores it. Rewards must teach how to use the note."""
-
-    def reset(self, seed: int, split: Split, opponent: str = "nash", seat: int = 0) -> Step:
-        self._coin = random.Random(f"moves {seed}")
-        self._seen: list[str] = []
-        return self._watch(super().reset(seed, split, opponent, seat))
-
-    def restart(self) -> Step:
-        self._seen = []
-        return self._watch(super().restart())
-
-    def step(self, action: str) -> Step:
-        return self._watch(super().step(action))
-
-    def expert_action(self) -> str:
-        return self._coin.choice(_MOVES)
-
-    def expert_note(self) -> str:
-        """Such as "They call with K", or "They fold"."""
-        move = next(word for word in self._seen if word in ("check", "bet", "call", "fold"))
-        card = self._seen[-1]
-        return f"They {move} with {card}" if card in ("J", "Q", "K") else f"They {move}"
-
-    def _watch(self, step: Step) -> Step:
-        self._seen += step.text.replace(".", "").split()
-        return step
+        return _PLANS[self._plan]

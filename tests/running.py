@@ -20,7 +20,7 @@ def run(flags="", out="run", sizes=SMALL):
 
 def read(path):
     with open(path) as file:
-        return [json.loads(line) for line in file] if path.endswith("jsonl") else json.load(file)
+        return [json.loads(line) for line in file] if str(path).endswith("jsonl") else json.load(file)
 
 
 def rows_of(out):

@@ -36,15 +36,15 @@ def test_without_memory_a_run_stays_under_the_memoryless_ceiling():
 @pytest.mark.parametrize("algo", ["mage", "lamer"])
 def test_meta_rl_learns_not_to_open_the_same_door_twice(algo):
     """Without memory, no player wins the last episode more often than one time in three."""
-    flags = f"--algo {algo} --env toy_envs:Doors --iterations 120 --lr 2e-3 --entropy-coef 0.1"
-    results = read(run(flags, sizes="--eval-trials 300") + "/eval.json")
+    flags = f"--algo {algo} --env toy_envs:Doors --iterations 200 --decay-iterations 200 --lr 2e-3"
+    results = read(run(flags, sizes="--entropy-coef 0.3 --eval-trials 300") + "/eval.json")
     assert results["return_by_episode"][2] > 0.9
     assert results["without"]["memory"]["return_by_episode"][2] < 0.45
 
 
 @pytest.mark.parametrize("algo", ["gigpo", "grpo", "rloo"])
 def test_a_baseline_learns_poker_up_to_the_memoryless_ceiling(algo):
-    flags = f"--algo {algo} --iterations 60 --decay-iterations 60 --entropy-coef 0.3"
+    flags = f"--algo {algo} --iterations 100 --decay-iterations 100"
     returns = read(run(flags, sizes="--eval-trials 720") + "/eval.json")["return_by_episode"]
     assert len(returns) == 3
     assert all(0.05 < value <= 1 / 9 + 0.02 for value in returns)  # random play gets -0.13

@@ -53,8 +53,8 @@ def test_a_task_starts_with_one_safe_reveal_and_is_not_yet_won(size, mine_count,
     for seed in range(15):
         step, mines = env.reset(seed, split), find_mines(env)
         opened = open_cells(step)
-        assert step.text == step.anchor
-        assert set(read(step.text)) == cells
+        assert step.text == f"Board:\n{step.anchor}"
+        assert set(read(step.anchor)) == cells
         assert len(mines) == mine_count
         assert opened < cells - mines
         assert any(cascade(cell, mines, cells) == opened for cell in opened)

@@ -27,11 +27,27 @@ def resolved(preset, **chosen):
 def test_a_preset_has_its_papers_settings(preset):
     config, (algo, env) = resolved(preset), preset.split("-")
     expected = dict(zip(COLUMNS.split(), PAPERS[preset], strict=True)) | {
-        "model": "Qwen/Qwen3-4B", "algo": algo, "env": env, "thinking": algo == "mage",
-        "actions": "text", "memory": "reflection", "stop_on_success": True, "keep_reasoning": False,
-        "groups": 16, "group_size": 8, "episodes": 3, "updates_per_iteration": 16,
-        "lr": 1e-6, "entropy_coef": 0.001, "weight_decay": 0.01, "temperature": 1, "decay_iterations": 0,
-        "max_context_tokens": 32768, "eval_trials": 128, "divide_by_std": False, "step_gamma": 0.95,
+        "model": "Qwen/Qwen3-4B",
+        "algo": algo,
+        "env": env,
+        "thinking": algo == "mage",
+        "actions": "text",
+        "memory": "reflection",
+        "stop_on_success": True,
+        "keep_reasoning": False,
+        "groups": 16,
+        "group_size": 8,
+        "episodes": 3,
+        "updates_per_iteration": 16,
+        "lr": 1e-6,
+        "entropy_coef": 0.001,
+        "weight_decay": 0.01,
+        "temperature": 1,
+        "decay_iterations": 0,
+        "max_context_tokens": 32768,
+        "eval_trials": 128,
+        "divide_by_std": False,
+        "step_gamma": 0.95,
     }
     assert {name: getattr(config, name) for name in expected} == expected
 

@@ -69,7 +69,7 @@ def test_every_move_follows_the_rules():
     for seed in range(150):
         env, rng = Sokoban(boxes=1 + seed % 3, moves_per_turn=1), random.Random(seed)
         step = env.reset(seed, "train")
-        walls, targets = cells(step.text, "#"), cells(step.text, "T*+")
+        walls, targets = cells(step.anchor, "#"), cells(step.anchor, "T*+")
         while not step.done:
             assert step.legal_actions == tuple(OFFSETS)
             move = rng.choice([env.expert_action(), rng.choice(step.legal_actions)])
@@ -119,7 +119,9 @@ def test_the_expert_takes_a_shortest_solution_within_the_bounds(options, split):
         steps, moves = expert_game(env, seed, split)
         assert steps[-1].success
         assert len(steps) - 1 <= env.max_turns
-        assert options["min_moves"] <= len(moves) == shortest_solution(steps[0].text) <= options["max_moves"]
+        assert (
+            options["min_moves"] <= len(moves) == shortest_solution(steps[0].anchor) <= options["max_moves"]
+        )
         assert sum(step.reward for step in steps) == pytest.approx(10 + options["boxes"] - len(moves) / 10)
 
 
@@ -138,10 +140,10 @@ def test_a_board_is_a_walled_room_with_inner_walls(size):
     border = {(row, column) for row in range(size) for column in range(size) if {row, column} & {0, size - 1}}
     for seed in range(30):
         step = Sokoban(size=size).reset(seed, "train")
-        assert step.text == step.anchor
-        assert [len(line) for line in step.text.splitlines()] == [2 * size - 1] * size
-        assert cells(step.text, "#") > border
-        assert [len(cells(step.text, symbols)) for symbols in ("B", "T+", "*")] == [2, 2, 0]
+        assert step.text == f"Board:\n{step.anchor}"
+        assert [len(line) for line in step.anchor.splitlines()] == [2 * size - 1] * size
+        assert cells(step.anchor, "#") > border
+        assert [len(cells(step.anchor, symbols)) for symbols in ("B", "T+", "*")] == [2, 2, 0]
 
 
 @pytest.mark.parametrize("action", ["UP Left", "up,left", " up,  left\n"])
@@ -176,7 +178,7 @@ def test_the_splits_share_no_room_with_its_targets(options):
     env = Sokoban(**options)
 
     def rooms(split):
-        boards = (env.reset(seed, split).text for seed in range(2000))
+        boards = (env.reset(seed, split).anchor for seed in range(2000))
         return {(cells(board, "#"), cells(board, "T*+")) for board in boards}
 
     train, test = rooms("train"), rooms("test")
@@ -208,7 +210,7 @@ def test_global_random_state_is_neither_read_nor_changed():
 
 
 def test_the_test_set_is_fixed():
-    assert Sokoban().reset(0, "test").text.splitlines() == [
+    assert Sokoban().reset(0, "test").anchor.splitlines() == [
         "# # # # # #",
         "# # . . . #",
         "# . . . T #",
@@ -262,6 +264,6 @@ def test_a_thousand_levels_take_under_ten_seconds(split):
     env = Sokoban()  # compiles the search
     draw_level.cache_clear()
     started = time.perf_counter()
-    boards = {env.reset(seed, split).text for seed in range(1000)}
+    boards = {env.reset(seed, split).anchor for seed in range(1000)}
     assert time.perf_counter() - started < 10
     assert len(boards) > 950

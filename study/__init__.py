@@ -1,0 +1,1 @@
+"""The comparison of the algorithms in docs/results.md."""

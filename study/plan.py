@@ -1,0 +1,151 @@
+"""Which runs the study makes, and what it reads from each. The flags were chosen on other seeds."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeAlias
+
+SEEDS = (1, 2, 3)
+Reading: TypeAlias = Callable[[dict[str, Any]], float | None]  # of eval.json, or a line of metrics.jsonl
+
+
+@dataclass(frozen=True)
+class Run:
+    name: str  # of its folder
+    label: str
+    flags: str
+    start: str | None = None  # the run whose model it trains on
+    test_flags: str | None = None  # if it is tested on other tasks than it trained on
+
+
+@dataclass(frozen=True)
+class Experiment:
+    title: str
+    runs: tuple[Run, ...]
+    columns: dict[str, Reading]
+    curve: tuple[str, Reading]
+    ceilings: tuple[float, ...] = ()
+
+
+def _at(*keys: str | int) -> Reading:
+    """None for a run that has no such figure."""
+
+    def read(record: Any) -> float | None:
+        for key in keys:
+            if not record or (isinstance(key, str) and key not in record):
+                return None
+            record = record[key]
+        return record
+
+    return read
+
+
+def _last_return(*keys: str) -> Reading:
+    return _at(*keys, "return_by_episode", -1)
+
+
+_BOTS = ("conservative", "aggressive", "intermediate")
+_KUHN_CEILINGS = (1 / 9, 7 / 18)
+_CHIPS = ("chips in the last episode", _last_return())
+_MAGE = Run("mage", "MAGE", "--algo mage")
+
+_ALGORITHMS = Experiment(
+    "Kuhn poker: algorithms",
+    (
+        _MAGE,
+        Run("lamer", "LaMer", "--algo lamer"),
+        Run("gigpo", "GiGPO", "--algo gigpo"),
+        Run("grpo", "GRPO", "--algo grpo"),
+        Run("rloo", "RLOO", "--algo rloo"),
+    ),
+    {
+        "episode 1": _at("return_by_episode", 0),
+        "episode 2": _at("return_by_episode", 1),
+        "episode 3": _last_return(),
+        "without memory": _last_return("without", "memory"),
+        "against nash": _last_return("held_out", "nash"),
+    },
+    _CHIPS,
+    _KUHN_CEILINGS,
+)
+
+_WHOLE_POPULATION = f"--env-option opponents={','.join(_BOTS)}"
+_OPPONENTS = Experiment(
+    "Kuhn poker: opponents",
+    (
+        _MAGE,
+        Run("mixed", "mixed groups", "--mix-opponents"),
+        *(
+            Run(bot, f"{bot} alone", f"--env-option opponents={bot}", test_flags=_WHOLE_POPULATION)
+            for bot in _BOTS
+        ),
+    ),
+    {
+        "all three": _last_return(),
+        **{bot: _last_return("by_opponent", bot) for bot in _BOTS},
+        "nash": _last_return("held_out", "nash"),
+    },
+    _CHIPS,
+    _KUHN_CEILINGS,
+)
+
+
+def _length(iterations: int) -> str:
+    return f"--iterations {iterations} --decay-iterations {iterations}"
+
+
+_TEACHERS = Path(__file__).with_name("scripted_kuhn.py")
+_NOTES = "--memory reflection --groups 36 --max-reply-tokens 8"
+_LESSONS = f"{_NOTES} --algo sft --episodes 3 --lr 2.5e-3 {_length(300)} --env '{_TEACHERS}:Planner'"
+_AS_POKER = "--env kuhn --eval-trials 2016"
+# The KL term keeps the notes in the teacher's words, and the choice between them open.
+_PRACTICE = f"{_NOTES} --lr 5e-4 --entropy-coef 0 --kl-coef 1 --eval-trials 2016"
+_REFLECTIONS = Experiment(
+    "Kuhn poker: reflections",
+    (
+        Run("notes-start", "supervised start", f"{_LESSONS} --eval-trials 0", test_flags=_AS_POKER),
+        Run("notes", "MAGE, 250 iterations", f"{_PRACTICE} {_length(250)}", start="notes-start"),
+        Run("notes-long", "MAGE, 750 iterations", f"{_PRACTICE} {_length(750)}", start="notes-start"),
+    ),
+    {
+        "episode 1": _at("return_by_episode", 0),
+        "episode 3": _last_return(),
+        "notes blanked": _last_return("without", "notes"),
+        "without memory": _last_return("without", "memory"),
+    },
+    _CHIPS,
+    _KUHN_CEILINGS,
+)
+
+_PASSES = {f"pass@{k}": _at("success_by_episode", k - 1) for k in (1, 2, 3)}
+_ONE_BOX = "--env sokoban --env-option boxes=1 --env-option min_moves=1 --eval-trials 1024"
+_SMALL_ROOMS = f"{_ONE_BOX} --env-option size=5 --env-option max_moves=3 --lr 2e-3 {_length(300)}"
+_RETRIES = Experiment(
+    "Sokoban: LaMer and GiGPO",
+    (
+        Run("sokoban-lamer", "LaMer", f"{_SMALL_ROOMS} --algo lamer --entropy-coef 0.1"),
+        Run("sokoban-gigpo", "GiGPO", f"{_SMALL_ROOMS} --algo gigpo --entropy-coef 0.1"),
+    ),
+    {
+        **_PASSES,
+        "pass@3 without memory": _at("without", "memory", "success_by_episode", 2),
+        "diversity, bits": _at("diversity", "entropy_bits"),
+    },
+    ("reward in the last episode", _last_return()),
+)
+
+_ROOMS = f"{_ONE_BOX} --env-option max_moves=8 --groups 32"
+_MORE = f"{_ROOMS} --lr 5e-4 --group-size 4 {_length(150)}"
+_IMITATION = Experiment(
+    "Sokoban: StepAgent",
+    (
+        Run("sft-start", "sft start", f"{_ROOMS} --algo sft --lr 3e-3 {_length(1000)}"),
+        Run("sft", "then sft", f"{_MORE} --algo sft", start="sft-start"),
+        Run("implicit", "then stepagent-implicit", f"{_MORE} --algo stepagent-implicit", start="sft-start"),
+        Run("inverse", "then stepagent-inverse", f"{_MORE} --algo stepagent-inverse", start="sft-start"),
+    ),
+    _PASSES,
+    ("agreement with the expert", _at("agreement")),
+)
+
+EXPERIMENTS = (_ALGORITHMS, _OPPONENTS, _REFLECTIONS, _RETRIES, _IMITATION)
