@@ -1,6 +1,7 @@
 """Evaluates a run's model under the run's settings, or any model under the defaults."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +9,8 @@ from mage_fast.errors import UsageError, run_command
 from mage_fast.runs.folder import CONFIG_FILE, EVAL_FILE, MODEL_FOLDER, make_folder, write_json
 from mage_fast.settings.defaults import resolve_env
 from mage_fast.settings.files import read_config_file
-from mage_fast.settings.flags import FlagParser, layer_settings
+from mage_fast.settings.flags import FlagParser
+from mage_fast.settings.layers import layer_settings
 
 _TASK_SETTINGS = (
     *("env", "env_option", "memory", "actions", "prompt_format", "thinking", "keep_reasoning"),
@@ -24,18 +26,16 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("source", metavar="RUN_OR_MODEL", help="a run folder, or what --model takes")
     parser.add_argument("--out", dest="folder", metavar="DIR", help=f"where to write {EVAL_FILE}")
     parser.add_argument("--temperature", dest="eval_temperature", metavar="N", help="as --eval-temperature")
-    parser.add_argument("--episodes", metavar="N", help="as --eval-episodes")
+    parser.add_argument("--episodes", dest="eval_episodes", metavar="N", help="as --eval-episodes")
     parser.add_settings(_TASK_SETTINGS + _MACHINE_SETTINGS)
     flags, others = parser.read(argv)
-    if "episodes" in flags:
-        flags["eval_episodes"] = flags["episodes"]
     if flags.get("eval_trials") == 0:
         raise UsageError("--eval-trials must be at least 1 here")
     config = layer_settings(_stored_settings(others["source"], flags), flags)
     out = Path(others["folder"]) if "folder" in others else None
     if out is not None and (out / EVAL_FILE).exists():
         raise UsageError(f"{out / EVAL_FILE} already exists: name another --out")
-    config, env = resolve_env(config)
+    config, env = resolve_env(replace(config, episodes=config.eval_episodes))
 
     # Imported late: torch and transformers take seconds, and a wrong flag should not wait for them.
     from mage_fast.runs.agent import load_agent
@@ -60,18 +60,13 @@ def _stored_settings(source: str, flags: dict[str, Any]) -> dict[str, Any]:
         return {"model": source}
     if not (run / MODEL_FOLDER).is_dir():
         raise UsageError(f"run {run} has no {MODEL_FOLDER}/ folder: it did not finish")
-    stored = read_config_file(run / CONFIG_FILE)
-    kept = {name: stored[name] for name in (*_TASK_SETTINGS, "episodes") if name in stored}
+    stored, defaulted = read_config_file(run / CONFIG_FILE)
+    kept = {name: stored[name] for name in _TASK_SETTINGS if name in stored}
     if not kept.get("eval_trials"):
         kept.pop("eval_trials", None)
-    if flags.get("env", kept.get("env")) != kept.get("env") or _has_envs_turn_limit(kept):
+    if flags.get("env", kept.get("env")) != kept.get("env") or "max_turns" in defaulted:
         kept.pop("max_turns", None)  # another environment, mode or option brings its own
     return kept | {"model": str(run / MODEL_FOLDER)}
-
-
-def _has_envs_turn_limit(stored: dict[str, Any]) -> bool:
-    config, env = resolve_env(layer_settings(stored))
-    return config.max_turns == env.max_turns
 
 
 if __name__ == "__main__":

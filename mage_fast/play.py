@@ -1,11 +1,14 @@
 """Plays one trial by hand, showing each prompt as the model would get it. No weights are loaded."""
 
+import io
+import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from mage_fast.errors import run_command
 from mage_fast.settings.defaults import resolve_env
-from mage_fast.settings.flags import FlagParser, layer_settings
+from mage_fast.settings.flags import FlagParser
+from mage_fast.settings.layers import layer_settings
 
 if TYPE_CHECKING:
     from mage_fast.trials.records import Trial
@@ -31,6 +34,8 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     config, _, chat = prepare_chat(config, env)
     (task,) = training_tasks(env, config.seed, iteration=1, groups=1)
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(errors="replace")  # a stray byte is a wrong move, not a crash
     print("The model's prompt follows; after each reply, only what is new. Ctrl-D stops.")
     try:
         trial = answer_all(play_trial(env, chat, config, task, 0, 0), Person(chat, config.actions).answer)

@@ -6,11 +6,13 @@ from pathlib import Path
 from mage_fast.errors import run_command
 from mage_fast.experts.messages import read_conversations
 from mage_fast.runs.folder import check_unused
-from mage_fast.settings.config import ENV_EXPERT, SETTINGS
+from mage_fast.settings.config import ENV_EXPERT, SETTINGS, flag
+from mage_fast.settings.conflicts import unused_settings
 from mage_fast.settings.defaults import resolve_env
-from mage_fast.settings.files import read_config_file
-from mage_fast.settings.flags import FlagParser, layer_settings
-from mage_fast.settings.presets import PRESETS, preset_layer
+from mage_fast.settings.files import ConfigFile, read_config_file
+from mage_fast.settings.flags import FlagParser
+from mage_fast.settings.layers import layer_training
+from mage_fast.settings.presets import PRESETS, preset_named
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -19,12 +21,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--config", metavar="FILE", help="YAML, or a run's config.json; flags override it")
     parser.add_settings(SETTINGS)
     flags, others = parser.read(argv)
-    from_file = read_config_file(Path(others["config"])) if "config" in others else {}
-    preset = preset_layer(others["preset"], from_file | flags)
-    given = preset | from_file | flags
-    if given.get("expert", ENV_EXPERT) != ENV_EXPERT and not {"env", "env_option"} & given.keys():
-        preset["eval_trials"] = 0  # the default game would say nothing about a file's conversations
-    config = layer_settings(preset, from_file, flags)
+    file = read_config_file(Path(others["config"])) if "config" in others else ConfigFile({})
+    config, defaulted = layer_training(preset_named(others["preset"]), file, flags)
     check_unused(config.out)
     config, env = resolve_env(config)
     conversations = [] if config.expert == ENV_EXPERT else read_conversations(Path(config.expert))
@@ -36,9 +34,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     from mage_fast.runs.training import train
 
     display = Display()
-    texts = (text for conversation in conversations for pair in conversation.exchanges for text in pair)
+    for name in sorted(flags.keys() & unused_settings(config)):
+        display.warn_once(f"{flag(name)} has no effect on this run of --algo {config.algo}")
+    texts = (text for conversation in conversations for text in conversation.texts())
     agent = load_agent(config, env, display.warn_once, texts)
-    train(agent, choose_algorithm(agent, conversations), display)
+    train(agent, choose_algorithm(agent, conversations), display, defaulted)
 
 
 if __name__ == "__main__":

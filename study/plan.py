@@ -123,8 +123,9 @@ _SMALL_ROOMS = f"{_ONE_BOX} --env-option size=5 --env-option max_moves=3 --lr 2e
 _RETRIES = Experiment(
     "Sokoban: LaMer and GiGPO",
     (
-        Run("sokoban-lamer", "LaMer", f"{_SMALL_ROOMS} --algo lamer --entropy-coef 0.1"),
-        Run("sokoban-gigpo", "GiGPO", f"{_SMALL_ROOMS} --algo gigpo --entropy-coef 0.1"),
+        Run("retry-lamer", "LaMer, entropy 0.1", f"{_SMALL_ROOMS} --algo lamer --entropy-coef 0.1"),
+        Run("retry-gigpo", "GiGPO, entropy 0.1", f"{_SMALL_ROOMS} --algo gigpo --entropy-coef 0.1"),
+        Run("retry-gigpo-open", "GiGPO, entropy 0.5", f"{_SMALL_ROOMS} --algo gigpo --entropy-coef 0.5"),
     ),
     {
         **_PASSES,

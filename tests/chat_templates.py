@@ -28,6 +28,9 @@ STRIPS_THINKING = (
 
 OPENS_THINKING = FAITHFUL.removesuffix("{% endif %}") + "<think>\n{% endif %}"
 
+# Put before another template, it refuses system messages, as Gemma 2's does.
+NO_SYSTEM_ROLE = "{% if messages[0].role == 'system' %}{{ raise_exception('no system role') }}{% endif %}"
+
 
 def chat_tokenizer(template):
     tokenizer = tiny_tokenizer(["go", "stay", "user assistant Start Next\n\n"])

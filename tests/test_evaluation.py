@@ -93,3 +93,16 @@ def test_mixed_groups_share_a_deal_and_a_seat_but_not_an_opponent():
     assert [{(t.seed, t.seat) for t in group} for group in mixed] == [{(g[0].seed, g[0].seat)} for g in plain]
     assert sum(len(set(group)) > 1 for group in mixed) > 150
     assert sum(t.opponent == "aggressive" for group in mixed for t in group) == pytest.approx(400, abs=60)
+
+
+@pytest.mark.parametrize(("flags", "won"), [("", 1), ("--max-turns 3", 0)])
+def test_a_variant_brings_its_own_turn_limit_unless_the_run_chose_one(flags, won):
+    results = read(run(f"--env toy_envs:Walk --iterations 0 --eval-trials 2 {flags}") + "/eval.json")
+    assert results["variants"]["length=4"]["success_by_episode"][0] == won
+
+
+def test_the_table_says_when_a_mean_is_over_fewer_trials(capsys):
+    results = read(run("--stop-on-success --iterations 0 --eval-trials 36") + "/eval.json")
+    assert (
+        "reached its episode: 36, {1}, {2}.".format(*results["trials_by_episode"]) in capsys.readouterr().out
+    )

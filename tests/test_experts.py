@@ -8,7 +8,7 @@ import pytest
 from transformers import AutoTokenizer
 
 import toy_envs
-from chat_templates import FAITHFUL, OPENS_THINKING, STRIPS_THINKING
+from chat_templates import FAITHFUL, NO_SYSTEM_ROLE, OPENS_THINKING, STRIPS_THINKING
 from mage_fast import train
 from mage_fast.errors import UsageError
 from running import assert_logprobs_are_the_models, read, rows_of, run, ship
@@ -168,3 +168,31 @@ def test_imitation_then_meta_rl_is_two_commands_in_one_format():
     start = run(f"--algo sft --model shipped {write(['Card K', 'BET'])}", "start")
     config = read(run(f"--model {start}/model") + "/config.json")
     assert (config["algo"], config["prompt_format"], config["warmup_iterations"]) == ("mage", "chat", 0)
+
+
+@pytest.mark.parametrize(
+    ("template", "opening"),
+    [
+        (STRIPS_THINKING, "<|turn|>system\nRules<|end|>\n<|turn|>user\nStart<|end|>"),
+        (NO_SYSTEM_ROLE + STRIPS_THINKING, "<|turn|>user\nRules\n\nStart<|end|>"),
+    ],
+)
+def test_a_system_message_gets_the_templates_system_turn_if_it_has_one(template, opening):
+    ship(template)
+    with open("expert.jsonl", "w") as file:
+        json.dump({"messages": [{"role": "system", "content": "Rules"}, *messages(["Start", "go"])]}, file)
+    out = run("--algo sft --model shipped --expert expert.jsonl")
+    assert decode(out, rows_of(out)[0]["prompt_ids"]).startswith(opening)
+
+
+def test_thinking_is_not_trained_after_a_template_has_closed_it():
+    ship(STRIPS_THINKING)
+    with pytest.raises(UsageError, match="line 1: reply 1 has <think>: use --thinking"):
+        run(f"--algo sft --model shipped {write(['Start', '<think>why</think>go'])}")
+
+
+def test_samples_that_are_all_cut_short_are_counted_and_pointed_out(capsys):
+    out = run(f"--algo stepagent-implicit {write(['Start', 'one two three'])} --max-reply-tokens 1")
+    assert read(f"{out}/metrics.jsonl")[0]["truncated_rate"] == 1
+    assert read(f"{out}/config.json")["actions"] == "text"
+    assert "invalid or cut short" in capsys.readouterr().err

@@ -44,10 +44,13 @@ def test_meta_rl_learns_not_to_open_the_same_door_twice(algo):
 
 @pytest.mark.parametrize("algo", ["gigpo", "grpo", "rloo"])
 def test_a_baseline_learns_poker_up_to_the_memoryless_ceiling(algo):
+    """Greedy play of each of the 36 cases once has no sampling noise."""
     flags = f"--algo {algo} --iterations 100 --decay-iterations 100"
-    returns = read(run(flags, sizes="--eval-trials 720") + "/eval.json")["return_by_episode"]
+    returns = read(run(flags, sizes="--eval-trials 36 --eval-temperature 0") + "/eval.json")[
+        "return_by_episode"
+    ]
     assert len(returns) == 3
-    assert all(0.05 < value <= 1 / 9 + 0.02 for value in returns)  # random play gets -0.13
+    assert all(0.05 < value <= 1 / 9 + 1e-9 for value in returns)  # random play gets -0.13
 
 
 @pytest.mark.parametrize("algo", ["sft", "stepagent-implicit", "stepagent-inverse"])

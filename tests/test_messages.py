@@ -31,7 +31,7 @@ def test_a_bom_line_endings_and_blank_lines_change_nothing(tmp_path, layout):
 
 def test_all_that_is_shown_before_a_reply_is_one_message(tmp_path):
     parts = [{"type": "text", "text": "Go"}, {"type": "text", "text": " on."}]
-    messages = [("system", "Rules."), ("user", parts), ("assistant", "a"), ("tool", "1"), ("assistant", "b")]
+    messages = [("user", "Rules."), ("system", parts), ("assistant", "a"), ("tool", "1"), ("assistant", "b")]
     assert exchanges(tmp_path, line(*messages, ("user", "Unanswered."), id=7)) == [
         (("Rules.\n\nGo on.", "a"), ("1", "b"))
     ]
@@ -51,6 +51,7 @@ def test_all_that_is_shown_before_a_reply_is_one_message(tmp_path):
         (line((["user"], "a")), "has role"),
         (line(("user", "a"), ("assistant", None)), "message 2 needs text"),
         (line(("user", [{"type": "image_url"}]), ("assistant", "a")), "message 1 needs text"),
+        (b'{"messages": [{"role": "user", "content": "\\ud83d"}]}', "half of a character"),
         (line(("user", "a")), "nothing to imitate"),
         (line(("assistant", "a")), "answers no message"),
         (line(("user", "a"), ("assistant", "b"), ("assistant", "c")), "message 3 is from the assistant"),

@@ -171,4 +171,11 @@ def test_variants_are_the_playable_mine_counts(size, mines, harder):
         env.reset(0, "test")
         assert len(find_mines(env)) == count
         assert f"{count} mines" in env.rules
-        assert env.max_turns == 7
+
+
+def test_the_papers_boards_have_its_turn_limit_and_any_other_has_enough():
+    assert [MineSweeper(6, mines).max_turns for mines in (3, 4, 5)] == [7, 7, 7]
+    env = MineSweeper(8, 10)
+    for seed in range(10):
+        closed = 64 - len(open_cells(env.reset(seed, "test")))
+        assert closed - 10 <= env.max_turns

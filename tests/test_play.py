@@ -48,3 +48,9 @@ def test_the_end_of_input_stops_a_game_quietly(typing, env):
 def test_an_unknown_game_is_named(typing):
     with pytest.raises(UsageError, match="did you mean sokoban"):
         typing("--env sokobon")
+
+
+def test_a_stray_byte_is_a_wrong_move(monkeypatch, capsys):
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(b"\xff\n"), encoding="utf-8"))
+    play.main([])
+    assert "is not one of those" in capsys.readouterr().out

@@ -2,8 +2,9 @@ import pytest
 
 from chat_templates import STRIPS_THINKING
 from mage_fast.settings.defaults import ModelFacts, resolve_env, with_model_defaults
-from mage_fast.settings.flags import layer_settings
-from mage_fast.settings.presets import preset_layer
+from mage_fast.settings.files import ConfigFile
+from mage_fast.settings.layers import layer_training
+from mage_fast.settings.presets import PRESETS
 from running import read, run, ship
 
 QWEN3_4B = ModelFacts(is_tiny=False, width=2560, has_chat_template=True, context_limit=40960)
@@ -20,7 +21,8 @@ PAPERS = {
 
 
 def resolved(preset, **chosen):
-    return with_model_defaults(resolve_env(layer_settings(preset_layer(preset, chosen), chosen))[0], QWEN3_4B)
+    config, _ = layer_training(PRESETS[preset], ConfigFile({}), chosen)
+    return with_model_defaults(resolve_env(config)[0], QWEN3_4B)
 
 
 @pytest.mark.parametrize("preset", PAPERS)
@@ -55,6 +57,7 @@ def test_a_preset_has_its_papers_settings(preset):
 def test_one_flag_turns_a_preset_into_its_baseline():
     config = resolved("lamer-sokoban", algo="gigpo")
     assert (config.episodes, config.group_size, config.memory, config.eval_episodes) == (1, 24, "none", 3)
+    assert resolved("mage-tictactoe", algo="sft").kl_coef == 0
 
 
 @pytest.mark.parametrize("chosen", [{"actions": "choice"}, {"prompt_format": "plain"}, {"algo": "sft"}])

@@ -9,7 +9,7 @@ from mage_fast.errors import UsageError
 from mage_fast.settings.config import SETTINGS, Algo, Config, flag
 from mage_fast.settings.defaults import ModelFacts, resolve_env, with_model_defaults
 from mage_fast.settings.files import read_config_file
-from mage_fast.settings.flags import layer_settings
+from mage_fast.settings.layers import layer_settings
 
 TINY, SMALL, LARGE = (
     ModelFacts(True, 64, False),
@@ -59,11 +59,16 @@ def test_a_baseline_gets_as_many_episodes_one_at_a_time_and_is_tested_with_retri
 def test_imitation_gets_no_bonus_or_warm_up():
     config = resolved(SMALL, algo="sft", env="sokoban")
     assert (config.entropy_coef, config.warmup_iterations, config.prompt_format) == (0, 0, "chat")
+    assert resolved(SMALL, algo="sft", env="sokoban", actions="text").lr == config.lr
 
 
 def test_sokoban_follows_the_action_mode():
     assert [resolved(TINY, env="sokoban", actions=mode).max_turns for mode in ("text", "choice")] == [7, 21]
-    assert resolved(TINY, env="sokoban", env_option={"moves_per_turn": "3"}).max_turns == 7
+    several = resolved(TINY, env="sokoban", env_option={"moves_per_turn": "3"})
+    assert (several.actions, several.max_turns) == ("text", 7)
+    assert resolved(TINY, env="sokoban", env_option={"moves_per_turn": "1"}).actions == "choice"
+    with pytest.raises(UsageError, match="moves_per_turn=3 needs --actions text"):
+        resolved(TINY, env="sokoban", env_option={"moves_per_turn": "3"}, actions="choice")
 
 
 def test_what_was_chosen_stays_even_at_zero():
@@ -107,7 +112,7 @@ def test_files_as_editors_save_them(tmp_path, name, text, encoding):
         "memory": "none",
         "env_option": {"redeal": True},
     }
-    assert read_config_file(tmp_path / name) == expected
+    assert read_config_file(tmp_path / name).settings == expected
 
 
 @pytest.mark.parametrize(
@@ -120,6 +125,7 @@ def test_files_as_editors_save_them(tmp_path, name, text, encoding):
         ("lr:", "finite number"),
         ("group_size: 2\ngroup-size: 4", "set twice"),
         ("format: 99", "upgrade"),
+        ("defaults: [base]", "remove it"),
         ("- lr", "name: value"),
         ("lr: [", "line 1"),
         ("lr: !!python/name:os.system", "constructor"),

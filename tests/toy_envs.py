@@ -70,6 +70,27 @@ class Doors:
         return self.doors[self._prize]
 
 
+class Walk:
+    """Won by using every turn."""
+
+    rules = "Walk."
+    variants = ({"length": 4},)
+
+    def __init__(self, length: int = 2):
+        self.max_turns = length
+
+    def reset(self, seed, split):
+        return self.restart()
+
+    def restart(self):
+        self._left = self.max_turns
+        return Step("Start.", legal_actions=("on",))
+
+    def step(self, action):
+        self._left -= 1
+        return Step("On.", done=not self._left, success=not self._left, legal_actions=("on",))
+
+
 class NoRestart:
     rules = "Broken."
 

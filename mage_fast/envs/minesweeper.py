@@ -14,8 +14,6 @@ _ROW_AND_COLUMN = re.compile(r"\(?\s*([0-9]{1,9})[\s,]+([0-9]{1,9})\s*\)?")
 
 
 class MineSweeper:
-    max_turns = 7
-
     def __init__(self, size: int = 6, mines: int = 3) -> None:
         if not MIN_SIZE <= size <= MAX_SIZE:
             raise ValueError(f"size must be from {MIN_SIZE} to {MAX_SIZE}, not {size}")
@@ -23,6 +21,8 @@ class MineSweeper:
         if not 1 <= mines <= most_mines:
             raise ValueError(f"mines must be from 1 to {most_mines} at size {size}, not {mines}")
         self._size, self._mine_count = size, mines
+        # The paper's 7 turns would leave almost no larger board winnable.
+        self.max_turns = 7 if size == 6 and mines <= 5 else size**2 - mines - 1
         self._cells, self._neighbours = range(size**2), _neighbours(size)
         self.variants = tuple({"mines": count} for count in (mines + 1, mines + 2) if count <= most_mines)
         self.rules = (

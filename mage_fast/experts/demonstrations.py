@@ -15,7 +15,7 @@ from mage_fast.settings.config import Config
 from mage_fast.trials import wording
 from mage_fast.trials.chat import ChatFormat
 from mage_fast.trials.context import Context
-from mage_fast.trials.parsing import last_tagged
+from mage_fast.trials.parsing import THINK_OPEN, last_tagged
 from mage_fast.trials.play import play_trial
 from mage_fast.trials.records import Row
 from mage_fast.trials.tasks import training_tasks
@@ -87,9 +87,11 @@ def _demonstrate(env: EnvSpec, chat: ChatFormat, config: Config, task: Task) -> 
 
 def _replay(conversation: Conversation, chat: ChatFormat, config: Config) -> Demonstration:
     """A file lists no legal actions, so its replies are free text whatever the action mode."""
-    context, steps = Context.opening(chat, ""), []
+    context, steps = _opening(conversation, chat), []
     for number, (shown, text) in enumerate(conversation.exchanges):
-        context = context.add(shown) if number else Context.opening(chat, shown)
+        if chat.skips_thinking and THINK_OPEN in text:
+            raise UsageError(f"{conversation.place}: reply {number + 1} has {THINK_OPEN}: use --thinking")
+        context = context.add(shown) if number else context
         prompt, ids = context.prompt(), chat.whole_reply(text)
         room = config.max_context_tokens - len(prompt)
         if len(ids) > room:
@@ -105,3 +107,13 @@ def _replay(conversation: Conversation, chat: ChatFormat, config: Config) -> Dem
         else:
             context = context.after_written(wording.tagged_action(action))
     return Demonstration(Task(0, "train"), tuple(steps))
+
+
+def _opening(conversation: Conversation, chat: ChatFormat) -> Context:
+    system, (shown, _) = conversation.system, conversation.exchanges[0]
+    if not system:
+        return Context.opening(chat, shown)
+    if chat.around_system is None:
+        return Context.opening(chat, f"{system}\n\n{shown}")
+    before, after = chat.around_system
+    return Context.opening(replace(chat, opening=before + chat.codec.encode(system) + after), shown)

@@ -2,7 +2,9 @@
 
 import codecs
 import json
+import re
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 from mage_fast.errors import UsageError
@@ -14,6 +16,10 @@ _SHOWN_ROLES = ("system", "developer", "user", "tool")
 class Conversation:
     place: str  # the file and line, for errors
     exchanges: tuple[tuple[str, str], ...]  # (all that was shown since the last reply, the expert's reply)
+    system: str = ""  # its opening system message
+
+    def texts(self) -> list[str]:
+        return [self.system, *chain.from_iterable(self.exchanges)]
 
 
 def read_conversations(path: Path) -> list[Conversation]:
@@ -28,7 +34,7 @@ def read_conversations(path: Path) -> list[Conversation]:
         place = f"{path}, line {number}"
         try:
             if (text := line.decode("utf-8-sig")).strip():  # files joined by `cat` have a BOM each
-                conversations.append(Conversation(place, _exchanges(json.loads(text))))
+                conversations.append(_conversation(place, json.loads(text)))
         except UnicodeDecodeError as error:
             raise UsageError(f"{place}: byte {error.start + 1} is not UTF-8") from error
         except json.JSONDecodeError as error:
@@ -40,15 +46,17 @@ def read_conversations(path: Path) -> list[Conversation]:
     return conversations
 
 
-def _exchanges(record: object) -> tuple[tuple[str, str], ...]:
+def _conversation(place: str, record: object) -> Conversation:
     messages = record.get("messages") if isinstance(record, dict) else None
     if not isinstance(messages, list):
         raise UsageError('expected an object with a list of "messages"')
-    exchanges = []
+    said = [_role_and_text(message, f"message {number}") for number, message in enumerate(messages, start=1)]
+    system, exchanges = "", []
     shown: list[str] = []
-    for number, message in enumerate(messages, start=1):
-        role, text = _role_and_text(message, f"message {number}")
-        if role != "assistant":
+    for number, (role, text) in enumerate(said, start=1):
+        if number == 1 and role in ("system", "developer") and len(said) > 1 and said[1][0] != "assistant":
+            system = text
+        elif role != "assistant":
             shown.append(text)
         elif not shown:
             raise UsageError(f"message {number} is from the assistant, but answers no message")
@@ -57,9 +65,9 @@ def _exchanges(record: object) -> tuple[tuple[str, str], ...]:
             shown = []
     if not exchanges:
         raise UsageError("no message is from the assistant, so there is nothing to imitate")
-    if not exchanges[0][0].strip():
+    if not (system + exchanges[0][0]).strip():
         raise UsageError("nothing is said before the assistant's first message")
-    return tuple(exchanges)
+    return Conversation(place, tuple(exchanges), system)
 
 
 def _role_and_text(message: object, name: str) -> tuple[str, str]:
@@ -78,6 +86,8 @@ def _role_and_text(message: object, name: str) -> tuple[str, str]:
         content = "".join(part["text"] for part in content)
     if not isinstance(content, str):
         raise UsageError(f'{name} needs text as its "content", got {content!r:.60}')
+    if half := re.search("[\ud800-\udfff]", content):
+        raise UsageError(f"{name} holds {half[0]!r}, which is half of a character")
     return role, content
 
 

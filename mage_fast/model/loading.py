@@ -17,9 +17,10 @@ from mage_fast.model.check import checked_policy
 from mage_fast.model.device import memory_for
 from mage_fast.model.policy import Policy
 from mage_fast.model.tiny import TINY, TINY_MARK, WIDTH, tiny_model, tiny_tokenizer
+from mage_fast.settings.config import ENV_EXPERT, Config
 from mage_fast.settings.defaults import ModelFacts
 
-_FORMAT_MARK = "mage_fast_prompt_format"  # in a saved model's config
+_PROMPTS_MARK = "mage_fast_prompts"  # in a saved model's config: the settings that shaped what it was shown
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class LoadedModel:
     model: PreTrainedModel  # shares the policy's weights
     tokenizer: Any
 
-    def save(self, folder: Path, prompt_format: str) -> None:
+    def save(self, folder: Path, config: Config) -> None:
         try:
             self.model.generation_config.validate(strict=True)
         except ValueError:
@@ -44,7 +45,9 @@ class LoadedModel:
             ids = ("bos_token_id", "eos_token_id", "pad_token_id")
             kept = {name: getattr(self.model.generation_config, name) for name in ids}
             self.model.generation_config = transformers.GenerationConfig(**kept)
-        setattr(self.model.config.get_text_config(), _FORMAT_MARK, prompt_format)
+        names = ("prompt_format", "actions", "memory") if config.expert == ENV_EXPERT else ("prompt_format",)
+        prompts = {name: getattr(config, name) for name in names}
+        setattr(self.model.config.get_text_config(), _PROMPTS_MARK, prompts)
         self.model.save_pretrained(folder)
         self.tokenizer.save_pretrained(folder)
 
@@ -55,6 +58,8 @@ def find_model(name: str, tiny_texts: Iterable[str]) -> ModelSource:
     if name == TINY:
         words = tiny_tokenizer(tiny_texts)
         return ModelSource(name, words, ModelFacts(True, WIDTH, has_chat_template=False), _stop_ids(words))
+    if Path(name, "metrics.jsonl").is_file() or Path(name, "model", "config.json").is_file():
+        raise UsageError(f"{name} is a run's folder: use --model {Path(name, 'model')}")
     if Path(name).is_dir() and not Path(name, "config.json").is_file():
         raise UsageError(f"cannot load model {name}: the folder has no config.json")
     if not Path(name).exists() and (name.startswith((".", "/", "~")) or name.count("/") > 1):
@@ -74,7 +79,7 @@ def find_model(name: str, tiny_texts: Iterable[str]) -> ModelSource:
         getattr(config, "hidden_size", 0),
         bool(tokenizer.chat_template),
         *context_limit(config),
-        trained_format=getattr(config, _FORMAT_MARK, None),
+        trained_with=getattr(config, _PROMPTS_MARK, {}),
     )
     return ModelSource(name, tokenizer, facts, _stop_ids(tokenizer, config, generation))
 

@@ -15,7 +15,7 @@ from mage_fast.sampler.engine import Sampler
 from mage_fast.sampler.graphs import CudaRecorder
 from mage_fast.sampler.requests import Sampling
 from mage_fast.seeds import derive_seed
-from mage_fast.settings.config import Config
+from mage_fast.settings.config import Config, flag
 from mage_fast.settings.defaults import with_model_defaults
 from mage_fast.trials import wording
 from mage_fast.trials.chat import ChatFormat, plain_format, template_format
@@ -58,6 +58,9 @@ def load_agent(
     with unavailable_as_mistake():
         require_present(config.backend, config.attention, workload)
     config, source, chat = prepare_chat(config, env, more_text)
+    for name, trained in source.facts.trained_with.items():
+        if (now := getattr(config, name)) != trained:
+            warn(f"{config.model} was trained with {flag(name)} {trained}: prompts for {now} are new to it")
     model = load_model(source, config.seed, config.max_context_tokens, device)
     choose_policy_kernels(model.policy, config, warn)
     sampler = start_sampler(model.policy, config, chat.stop_ids, warn)

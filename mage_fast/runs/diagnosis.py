@@ -29,6 +29,11 @@ def diagnose(
     if config.imitates:
         if metrics["unusable_expert_rows"]:
             yield "some expert replies were left out: the environment refused them, or a limit cut them"
+        if max(metrics["invalid_rate"], metrics["truncated_rate"]) > _MOSTLY_INVALID:
+            yield (
+                f"over {_MOSTLY_INVALID:.0%} of the agent's replies were invalid or cut short, "
+                "so they teach little: start from an sft run, or raise --max-reply-tokens"
+            )
         return
     if metrics["warm_up"]:
         if config.iterations <= config.warmup_iterations:

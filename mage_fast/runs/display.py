@@ -12,6 +12,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedCo
 
 from mage_fast.runs.agent import Agent
 from mage_fast.runs.table import findings, reward_table, signed, success_table
+from mage_fast.settings.config import ENV_EXPERT
 from mage_kernels.selection import describe
 
 _SECONDS_BETWEEN_LINES = 3.0
@@ -28,7 +29,6 @@ class Display:
             "{task.description}",
             BarColumn(),
             MofNCompleteColumn(),
-            "trials",
             TimeElapsedColumn(),
             console=self._console,
             transient=True,
@@ -55,7 +55,10 @@ class Display:
         self.say(f"Model    {config.model} ({size:,.1f}M parameters) on {policy.device}")
         episodes = "1 episode" if config.episodes == 1 else f"{config.episodes} episodes"
         trial = f"{episodes}, memory {config.memory}, {config.actions} actions"
-        self.say(f"Task     {config.env}: {trial}")
+        if config.expert != ENV_EXPERT:
+            self.say(f"Expert   {config.expert}")
+        if config.expert == ENV_EXPERT or config.eval_trials:
+            self.say(f"Task     {config.env}: {trial}")
         self.say(f"Kernels  {describe(policy.kernels, policy.device)}")
         if out is not None:
             self.say(f"Folder   {out}")
@@ -90,6 +93,8 @@ class Display:
     def evaluation(self, results: dict[str, Any]) -> None:
         self.say("\nMean reward in each episode, and the 95% margin of the last\n")
         self._console.print(reward_table(results), soft_wrap=False)
+        if len(set(reached := results["trials_by_episode"])) > 1:
+            self.say(f"\nA mean is over the trials that reached its episode: {', '.join(map(str, reached))}.")
         if results["ceilings"]:
             self.say("\nCeilings are for the last episode, and a player tuned to that line's opponents.")
         self.say("\nTrials won within k episodes, and replies that were invalid or cut short\n")

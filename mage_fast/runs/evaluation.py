@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from mage_fast.envs.loading import EnvSpec
 from mage_fast.runs.agent import Agent
 from mage_fast.runs.display import Display
 from mage_fast.runs.summary import diversity, paired_gain, summarise_with_intervals
@@ -36,12 +37,18 @@ def evaluate(agent: Agent, display: Display) -> dict[str, Any]:
             },
             "held_out": {name: line(agent, f"{_MAIN} against {name}", {name: 1.0}) for name in env.held_out},
             "variants": {
-                name: line(replace(agent, env=variant), f"{_MAIN} with {name}", variant.population)
+                name: line(_moved_to(variant, agent), f"{_MAIN} with {name}", variant.population)
                 for name, variant in env.variants.items()
             },
             "without": _controls(agent, display, trials),
             "diversity": _diversity(agent, display),
         }
+
+
+def _moved_to(variant: EnvSpec, agent: Agent) -> Agent:
+    """A run that kept its environment's turn limit gets the variant's."""
+    turns = variant.max_turns if agent.config.max_turns == agent.env.max_turns else agent.config.max_turns
+    return replace(agent, env=variant, config=replace(agent.config, max_turns=turns))
 
 
 def _play(

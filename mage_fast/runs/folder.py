@@ -56,12 +56,14 @@ class RunFolder:
         self.path, self._config = path, config
 
     @classmethod
-    def create(cls, config: Config) -> "RunFolder":
+    def create(cls, config: Config, defaulted: frozenset[str]) -> "RunFolder":
         check_unused(config.out)
         path = Path(config.out) if config.out else _new_default_folder()
         make_folder(path)
         settings = asdict(replace(config, out=str(path)))
-        write_json(path / CONFIG_FILE, {"format": FORMAT, **settings, "versions": library_versions()})
+        defaults = {name: value for name, value in settings.items() if name in defaulted}
+        record = {"format": FORMAT, **settings, "defaults": defaults, "versions": library_versions()}
+        write_json(path / CONFIG_FILE, record)
         return cls(path, config)
 
     def record(
@@ -80,7 +82,7 @@ class RunFolder:
 
     def save_model(self, model: "LoadedModel") -> None:
         partial = self.path / f"{MODEL_FOLDER}.partial"
-        model.save(partial, self._config.prompt_format)
+        model.save(partial, self._config)
         partial.rename(self.path / MODEL_FOLDER)
 
     def save_evaluation(self, results: dict[str, Any]) -> None:

@@ -28,7 +28,7 @@ def summarise(trials: Sequence[Trial], episodes: int) -> dict[str, Any]:
 
 
 def count_faults(trials: Sequence[Trial]) -> dict[str, Any]:
-    rows = [row for trial in trials for row in trial.rows]
+    rows = [row for trial in trials for row in trial.rows if not row.by_expert]
     return {
         "invalid_rate": sum(not row.valid for row in rows) / max(len(rows), 1),
         "truncated_rate": sum(row.stop_reason is not StopReason.STOP for row in rows) / max(len(rows), 1),

@@ -14,9 +14,9 @@ from mage_fast.runs.folder import RunFolder
 from mage_fast.update.tree import count_distinct_tokens
 
 
-def train(agent: Agent, algorithm: Algorithm, display: Display) -> None:
+def train(agent: Agent, algorithm: Algorithm, display: Display, defaulted: frozenset[str]) -> None:
     config, sampler = agent.config, agent.sampler
-    folder = RunFolder.create(config)
+    folder = RunFolder.create(config, defaulted)
     display.introduce(agent, folder.path)
 
     with display.progress():

@@ -25,9 +25,29 @@ def check_algo(config: Config) -> None:
         raise UsageError("--eval-top-p must be above 0")
 
 
+def unused_settings(config: Config) -> set[str]:
+    """They are not refused, so that one command can be run with each --algo."""
+    unused = set() if config.algo == "stepagent-implicit" else {"round_iterations"}
+    if config.algo in ("grpo", "rloo") or config.imitates:
+        unused |= {"step_gamma", "episode_gamma", "anchors"}
+    if config.episodes == 1:
+        unused |= {"episode_gamma", "anchors"}
+    if config.imitates:
+        unused |= {"reward_scale", "invalid_penalty", "length_penalty"}
+    return unused | {"group_size"} if config.algo == "sft" else unused
+
+
+def options_against_choice(config: Config, env: EnvSpec) -> list[str]:
+    """Such as several moves a turn, where each legal action is one move."""
+    chosen = {key: config.env_option.get(key, needed) for key, needed in env.choice_options.items()}
+    return [f"{key}={value}" for key, value in chosen.items() if str(value) != str(env.choice_options[key])]
+
+
 def check_env_use(config: Config, env: EnvSpec, can_choose: bool) -> None:
     if config.actions == "choice" and not can_choose:
         raise UsageError(f"--actions choice needs legal actions, and {config.env} lists none: use text")
+    if config.actions == "choice" and (options := options_against_choice(config, env)):
+        raise UsageError(f"--env-option {options[0]} needs --actions text")
     if config.actions == "choice" and config.thinking:
         raise UsageError("--thinking needs --actions text: in choice mode a reply is only the action")
     if config.actions == "text" and config.warmup_iterations:

@@ -1,11 +1,11 @@
 """Fills in what the user left out, to suit what they chose."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from mage_fast.envs.loading import EnvSpec, load_env
 from mage_fast.settings.config import ENV_EXPERT, META_ALGOS, Config
-from mage_fast.settings.conflicts import check_algo, check_env_use, check_model_use
+from mage_fast.settings.conflicts import check_algo, check_env_use, check_model_use, options_against_choice
 
 MAX_CONTEXT_TOKENS = 32768
 TEXT_ENTROPY_COEF = 0.001
@@ -21,7 +21,7 @@ class ModelFacts:
     has_chat_template: bool
     context_limit: int | None = None
     context_limit_reason: str = ""
-    trained_format: str | None = None  # the prompt format of the run that saved it, if one did
+    trained_with: dict[str, str] = field(default_factory=dict)  # settings of the run that saved it, if any
 
 
 def with_algo_defaults(config: Config) -> Config:
@@ -44,7 +44,8 @@ def resolve_env(config: Config) -> tuple[Config, EnvSpec]:
     config = with_algo_defaults(config)
     env = load_env(config.env, config.env_option)
     can_choose = env.offers_legal_actions()
-    config = _fill(config, actions="choice" if can_choose and not config.thinking else "text")
+    needs_text = config.thinking or options_against_choice(config, env)
+    config = _fill(config, actions="choice" if can_choose and not needs_text else "text")
     if config.actions == "choice":
         config = _fill(config, thinking=False)
         if env.choice_options:
@@ -58,8 +59,8 @@ def resolve_env(config: Config) -> tuple[Config, EnvSpec]:
 
 def with_model_defaults(config: Config, model: ModelFacts) -> Config:
     """The most specific defaults come first."""
-    if model.trained_format:  # a warm-up, or another format, would undo what the model has learned
-        config = _fill(config, warmup_iterations=0, prompt_format=model.trained_format)
+    if model.trained_with:  # a warm-up, or another format, would undo what the model has learned
+        config = _fill(config, warmup_iterations=0, prompt_format=model.trained_with["prompt_format"])
     is_small = model.width < _SMALL_WIDTH
     plays_kuhn = config.env == "kuhn" and not config.imitates
     if is_small and plays_kuhn and config.actions == "choice" and not config.reflects:
@@ -71,6 +72,8 @@ def with_model_defaults(config: Config, model: ModelFacts) -> Config:
     if model.is_tiny:
         config = _fill(config, lr=5e-4, iterations=300, warmup_iterations=0)
         config = _fill(config, max_reply_tokens=32, micro_batch_tokens=16384)
+    if config.imitates and (is_small or config.algo == "sft"):
+        config = _fill(config, lr=3e-5 if is_small else 1e-5)
     config = _fill(
         config,
         prompt_format="chat" if model.has_chat_template else "plain",

@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 
@@ -11,7 +11,12 @@ from mage_fast.settings.config import FORMAT, read_setting
 from mage_fast.settings.values import convert
 
 
-def read_config_file(path: Path) -> dict[str, Any]:
+class ConfigFile(NamedTuple):
+    settings: dict[str, Any]
+    defaulted: frozenset[str] = frozenset()  # those that a run filled in, and nobody has edited since
+
+
+def read_config_file(path: Path) -> ConfigFile:
     try:
         return _settings_from(_parse(path))
     except OSError as error:
@@ -42,7 +47,7 @@ def _unique_keys(pairs: list[tuple[Any, Any]]) -> dict[str, Any]:
     return mapping
 
 
-def _settings_from(content: object) -> dict[str, Any]:
+def _settings_from(content: object) -> ConfigFile:
     if not isinstance(content, dict):
         raise UsageError("expected settings as `name: value`")
     stored_format = convert(content.pop("format", FORMAT), int, "format")
@@ -51,4 +56,8 @@ def _settings_from(content: object) -> dict[str, Any]:
             f"it has format {stored_format}, and this mage_fast reads up to {FORMAT}: upgrade it"
         )
     content.pop("versions", None)
-    return {name: read_setting(name, value) for name, value in content.items()}
+    defaults = content.pop("defaults", {})
+    if not isinstance(defaults, dict):
+        raise UsageError("`defaults` is a run's record of the settings that it filled in: remove it")
+    settings = {name: read_setting(name, value) for name, value in content.items()}
+    return ConfigFile(settings, frozenset(name for name in defaults if defaults[name] == settings.get(name)))

@@ -1,4 +1,4 @@
-"""The command line: one flag per setting, layered over a preset or a file."""
+"""The command line: one flag per setting."""
 
 import argparse
 from collections.abc import Iterable, Sequence
@@ -6,7 +6,7 @@ from dataclasses import MISSING
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
 from mage_fast.errors import UsageError, unknown_name
-from mage_fast.settings.config import SETTINGS, Config, flag, read_setting
+from mage_fast.settings.config import SETTINGS, flag, read_setting
 
 
 class FlagParser(argparse.ArgumentParser):
@@ -46,12 +46,3 @@ class FlagParser(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         raise UsageError(message)
-
-
-def layer_settings(*layers: dict[str, Any]) -> Config:
-    """Later layers win. Options add up, until a layer names another environment."""
-    merged: dict[str, Any] = {"env": Config.env, "env_option": {}}
-    for layer in layers:
-        kept_options = merged["env_option"] if layer.get("env", merged["env"]) == merged["env"] else {}
-        merged |= layer | {"env_option": kept_options | layer.get("env_option", {})}
-    return Config(**merged)

@@ -3,7 +3,6 @@
 from typing import Any
 
 from mage_fast.errors import unknown_name
-from mage_fast.settings.config import META_ALGOS
 
 # The papers' rate, entropy bonus, context, turn limits and reward scale are the defaults for these choices.
 _PAPERS = {
@@ -43,10 +42,7 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 
 
-def preset_layer(name: str, chosen: dict[str, Any]) -> dict[str, Any]:
-    """The preset, less what the user's own choices have made unsuitable."""
+def preset_named(name: str) -> dict[str, Any]:
     if name not in PRESETS:
         raise unknown_name("preset", name, PRESETS)
-    is_meta = chosen.get("algo", "mage") in META_ALGOS
-    across_episodes = () if is_meta else ("memory", "episode_gamma")
-    return {key: value for key, value in PRESETS[name].items() if key not in across_episodes}
+    return PRESETS[name]

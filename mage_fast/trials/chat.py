@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
+from jinja2 import TemplateError
 from tokenizers import AddedToken
 
 from mage_fast.errors import UsageError, first_line
@@ -96,12 +97,18 @@ class ChatFormat:
     stop_ids: frozenset[int]
     terminator: int  # ends a choice that is a prefix of another
     is_plain: bool
+    around_system: tuple[Tokens, Tokens] | None = None  # in place of the opening, if it has a system turn
 
     @functools.cached_property
     def reply_prefix(self) -> str:
         """A template may open the thinking block itself."""
         cue = self.codec.decode(self.generation)
         return THINK_OPEN if cue.rfind(THINK_OPEN) > cue.rfind(THINK_CLOSE) else ""
+
+    @functools.cached_property
+    def skips_thinking(self) -> bool:
+        """A template may close an empty thinking block before the reply."""
+        return THINK_CLOSE in self.codec.decode(self.generation) and not self.reply_prefix
 
     def encode_reply(self, text: str) -> Tokens:
         return self.codec.encode(f" {text}" if self.is_plain else text)
@@ -168,7 +175,24 @@ def template_format(tokenizer: Any, stop_ids: Iterable[int], thinking: bool) -> 
     # The marker that closes a turn stops a reply, even where the model's files do not declare it.
     added = tokenizer.added_tokens_decoder
     stops = [*(token for token in closing[:1] if token in added and added[token].content.strip()), *stop_ids]
-    return ChatFormat(codec, opening, generation, turn, closing, frozenset(stops), _terminator(stops), False)
+    ending, system = (frozenset(stops), _terminator(stops)), _around_system(tokenizer, codec, thinking)
+    return ChatFormat(
+        codec, opening, generation, turn, closing, *ending, is_plain=False, around_system=system
+    )
+
+
+def _around_system(tokenizer: Any, codec: TextCodec, thinking: bool) -> tuple[Tokens, Tokens] | None:
+    """None if the template refuses a system message, or has no one place for it before the user's."""
+    system, question = "SYSTEMMESSAGE", _PLACEHOLDERS[0]
+    messages = [{"role": "system", "content": system}, {"role": "user", "content": question}]
+    try:
+        rendered = tokenizer.apply_chat_template(messages, tokenize=False, enable_thinking=thinking)
+    except TemplateError:
+        return None
+    pieces = rendered.partition(question)[0].split(system)
+    if len(pieces) != 2:
+        return None
+    return codec.encode_markup(pieces[0], first=True), codec.encode_markup(pieces[1])
 
 
 def _terminator(stop_ids: list[int]) -> int:
