@@ -1,4 +1,4 @@
-"""Which runs the study makes, and what it reads from each. The flags were chosen on other seeds."""
+"""Which runs the study makes, and what it reads from each."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
