@@ -84,7 +84,7 @@ def cmake(*arguments: str) -> bool:
 setup(
     packages=[*find_packages(include=["mage_fast", "mage_fast.*"]), *find_packages("kernels")],
     package_dir={"mage_fast": "mage_fast", "mage_kernels": "kernels/mage_kernels"},
-    package_data={"mage_fast": ["py.typed"], "mage_kernels": ["py.typed"]},
+    package_data={"mage_fast": ["py.typed", "reporting/page.html"], "mage_kernels": ["py.typed"]},
     ext_modules=CPU_MODULES + CUDA_MODULES,
     cmdclass={"build_ext": CMakeBuild},
 )

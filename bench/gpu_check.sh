@@ -32,10 +32,10 @@ tests triton-bf16 tests/test_triton.py -k bfloat16 &
 tests triton-edges tests/test_triton.py -k 'not float' &
 tests graphs tests/test_graphs.py &
 tests precision tests/test_precision.py &
-tests learning tests/test_commands.py -k default_run &
-tests commands tests/test_commands.py -k 'not default_run' &
+tests learning tests/test_learning.py &
+tests commands tests/test_commands.py &
 tests others tests --ignore-glob='*/test_triton.py' --ignore-glob='*/test_graphs.py' \
-  --ignore-glob='*/test_precision.py' --ignore-glob='*/test_commands.py' &
+  --ignore-glob='*/test_precision.py' --ignore-glob='*/test_commands.py' --ignore-glob='*/test_learning.py' &
 wait
 
 stage benchmarks 465 python3 -m pytest -q --benchmark-only --tb=short --results "$out/results.json" \

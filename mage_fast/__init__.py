@@ -1,4 +1,4 @@
-"""Meta-RL for LLM agents on a token tree. The names below and the commands are the public interface."""
+"""Meta-RL for LLM agents on a token tree. The public interface is the names below, `api` and the commands."""
 
 from mage_fast.envs.protocol import Env, Split, Step
 

@@ -1,12 +1,21 @@
 """Errors that a user can act on, and how a command reports them."""
 
 import difflib
+import signal
 import sys
 from collections.abc import Callable, Iterable
 
 
 class UsageError(Exception):
     """A mistake in the flags, a file, the model or the environment."""
+
+
+class Stopped(KeyboardInterrupt):
+    """Ctrl-C or SIGTERM."""
+
+    def __init__(self, signal_number: int) -> None:
+        super().__init__(signal_number)
+        self.signal_number = signal_number
 
 
 def run_command(command: Callable[[], None]) -> None:
@@ -16,9 +25,9 @@ def run_command(command: Callable[[], None]) -> None:
     except UsageError as error:
         print("error:", " ".join(str(error).split()), file=sys.stderr)
         sys.exit(2)
-    except KeyboardInterrupt:
+    except KeyboardInterrupt as stop:
         print("interrupted", file=sys.stderr)
-        sys.exit(130)
+        sys.exit(128 + (stop.signal_number if isinstance(stop, Stopped) else signal.SIGINT))
 
 
 def unknown_name(kind: str, name: str, known: Iterable[str]) -> UsageError:

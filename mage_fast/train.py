@@ -3,15 +3,13 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from mage_fast import ranks
 from mage_fast.errors import run_command
-from mage_fast.experts.messages import read_conversations
-from mage_fast.runs.folder import check_unused
-from mage_fast.settings.config import ENV_EXPERT, SETTINGS, flag
-from mage_fast.settings.conflicts import unused_settings
-from mage_fast.settings.defaults import resolve_env
+from mage_fast.runs.folder import CONFIG_FILE, holds_a_run
+from mage_fast.runs.launch import PlannedRun
+from mage_fast.settings.config import SETTINGS
 from mage_fast.settings.files import ConfigFile, read_config_file
 from mage_fast.settings.flags import FlagParser
-from mage_fast.settings.layers import layer_training
 from mage_fast.settings.presets import PRESETS, preset_named
 
 
@@ -19,26 +17,22 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = FlagParser("python -m mage_fast.train [PRESET] [flags]", __doc__)
     parser.add_argument("preset", nargs="?", default="tiny-kuhn", metavar="PRESET", help=", ".join(PRESETS))
     parser.add_argument("--config", metavar="FILE", help="YAML, or a run's config.json; flags override it")
+    parser.add_argument("--dry-run", action="store_true", help="print the settings and a memory estimate")
     parser.add_settings(SETTINGS)
     flags, others = parser.read(argv)
-    file = read_config_file(Path(others["config"])) if "config" in others else ConfigFile({})
-    config, defaulted = layer_training(preset_named(others["preset"]), file, flags)
-    check_unused(config.out)
-    config, env = resolve_env(config)
-    conversations = [] if config.expert == ENV_EXPERT else read_conversations(Path(config.expert))
+    file = _read_config(Path(others["config"])) if "config" in others else ConfigFile({})
+    run = PlannedRun(preset_named(others["preset"]), file, flags)
+    if "dry_run" not in others:
+        run.train()
+    elif ranks.leads():
+        print(run.describe())
 
-    # Imported late: torch and transformers take seconds, and a wrong flag should not wait for them.
-    from mage_fast.algorithms.choosing import choose_algorithm
-    from mage_fast.runs.agent import load_agent
-    from mage_fast.runs.display import Display
-    from mage_fast.runs.training import train
 
-    display = Display()
-    for name in sorted(flags.keys() & unused_settings(config)):
-        display.warn_once(f"{flag(name)} has no effect on this run of --algo {config.algo}")
-    texts = (text for conversation in conversations for text in conversation.texts())
-    agent = load_agent(config, env, display.warn_once, texts)
-    train(agent, choose_algorithm(agent, conversations), display, defaulted)
+def _read_config(path: Path) -> ConfigFile:
+    file = read_config_file(path)
+    if path.name == CONFIG_FILE and holds_a_run(str(path.parent)):
+        file.settings["out"] = str(path.parent)  # a copied run's config still names the original
+    return file
 
 
 if __name__ == "__main__":

@@ -20,7 +20,8 @@ settings.load_profile("default")
 ON_REQUEST = {
     "pretrained": "download a model",
     "packaging": "build and install the package",
-    "slow": "compile every Triton kernel, or train in its interpreter",
+    "slow": "compile every Triton kernel, train in its interpreter, or train for long",
+    "browser": "open a report in Chromium",
 }
 
 

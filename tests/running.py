@@ -1,6 +1,8 @@
 """Runs the commands in this process, and reads what they wrote."""
 
+import hashlib
 import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -27,6 +29,12 @@ def rows_of(out):
     return [row for trial in read(f"{out}/trials.jsonl") for row in trial["rows"]]
 
 
+def without_times(out):
+    return [
+        {k: v for k, v in line.items() if not k.endswith("seconds")} for line in read(f"{out}/metrics.jsonl")
+    ]
+
+
 def ship(template):
     small_model("qwen3", vocab_size=400, max_position_embeddings=4096).save_pretrained("shipped")
     chat_tokenizer(template).save_pretrained("shipped")
@@ -43,3 +51,10 @@ def assert_logprobs_are_the_models(out, temperature=1.0):
             model, row["prompt_ids"], row["reply_ids"], row["allowed_ids"], temperature, vocabulary
         )
         assert row["logprobs"] == pytest.approx(of_tokens(flat, row["reply_ids"]).tolist(), abs=1e-4)
+
+
+def ending(out):
+    """All that a run leaves which does not depend on the clock."""
+    names = ("trials.jsonl", "eval.json", "model/model.safetensors")
+    files = {name: Path(out, name).read_bytes() for name in names if Path(out, name).exists()}
+    return without_times(out), {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}

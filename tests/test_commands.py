@@ -13,22 +13,19 @@ import pytest
 from chat_templates import FAITHFUL, OPENS_THINKING, chat_tokenizer
 from mage_fast import evaluate, train
 from mage_fast.errors import UsageError, run_command
-from running import assert_logprobs_are_the_models, read, rows_of, run, ship
+from running import assert_logprobs_are_the_models, read, rows_of, run, ship, without_times
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 pytestmark = pytest.mark.usefixtures("in_an_empty_folder")
 
 
-def without_times(out):
-    return [
-        {k: v for k, v in line.items() if not k.endswith("seconds")} for line in read(f"{out}/metrics.jsonl")
-    ]
-
-
 def test_the_run_folder(capsys):
     out = run("--eval-trials 36 --memory both")
-    assert sorted(os.listdir(out)) == ["config.json", "eval.json", "metrics.jsonl", "model", "trials.jsonl"]
+    assert set(os.listdir(out)) - {".lock"} == {
+        *("config.json", "eval.json", "metrics.jsonl", "trials.jsonl", "tokenizer.json", "report.html"),
+        *("model", "checkpoints"),
+    }
     config, metrics, trials = (
         read(f"{out}/{name}") for name in ("config.json", "metrics.jsonl", "trials.jsonl")
     )
@@ -60,6 +57,9 @@ def test_the_run_folder(capsys):
     )
     chips = [sum(row["reward"] for row in rows if row["episode"] == episode) / 8 for episode in range(3)]
     assert metrics[0]["return_by_episode"] == chips
+    against = [t for t in trials[:8] if t["opponent"] == trials[0]["opponent"]]
+    last_chips = sum(row["reward"] for t in against for row in t["rows"] if row["episode"] == 2)
+    assert metrics[0]["return_by_opponent"][trials[0]["opponent"]] == last_chips / len(against)
     sequences = [(*row["prompt_ids"], *row["reply_ids"]) for row in rows]
     assert metrics[0]["flat_tokens"] == sum(map(len, sequences))
     assert metrics[0]["unique_tokens"] == len(

@@ -57,3 +57,13 @@ def test_a_baseline_learns_poker_up_to_the_memoryless_ceiling(algo):
 def test_imitation_learns_to_follow_a_sign_as_the_expert_does(algo):
     flags = f"--algo {algo} --env toy_envs:Doors --env-option signed=true --iterations 40 --lr 2e-3"
     assert read(run(flags, sizes="--eval-trials 60") + "/eval.json")["success_by_episode"][0] > 0.95
+
+
+def test_adapters_alone_learn_from_rewards_to_follow_a_sign():
+    flags = (
+        "--lora-rank 4 --env toy_envs:Doors --env-option signed=true --episodes 1 --iterations 40 --lr 2e-3"
+    )
+    assert (
+        read(run(flags, sizes="--entropy-coef 0.1 --eval-trials 60") + "/eval.json")["success_by_episode"][0]
+        > 0.95
+    )

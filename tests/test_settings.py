@@ -120,6 +120,7 @@ def test_files_as_editors_save_them(tmp_path, name, text, encoding):
     [
         ("grop_size: 4", "did you mean group_size"),
         ("groups: 2.5", "whole number"),
+        ("seed: 1:30", "whole number"),
         ("groups: true", "whole number"),
         ("lr: .nan", "finite"),
         ("lr:", "finite number"),
@@ -135,6 +136,12 @@ def test_a_bad_file_is_named_with_the_cause(tmp_path, text, cause):
     (tmp_path / "bad.yaml").write_text(text)
     with pytest.raises(UsageError, match=rf"(?s)bad\.yaml.*{cause}"):
         read_config_file(tmp_path / "bad.yaml")
+
+
+def test_yaml_values_mean_what_they_would_as_flags(tmp_path):
+    (tmp_path / "a.yaml").write_text("seed: 010\nout: 2026-12-25\nenv_option:\nmodel: ~/mine\n")
+    expected = {"seed": 10, "out": "2026-12-25", "env_option": {}, "model": str(Path.home() / "mine")}
+    assert read_config_file(tmp_path / "a.yaml").settings == expected
 
 
 def test_the_manual_names_every_flag():

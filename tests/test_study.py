@@ -21,6 +21,7 @@ def shortened(run):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("experiment", EXPERIMENTS, ids=lambda experiment: experiment.title)
 def test_an_experiment_runs_on_equal_budgets_and_fills_its_table(experiment, tmp_path):
     pytest.importorskip("matplotlib")
@@ -48,6 +49,7 @@ def test_an_experiment_runs_on_equal_budgets_and_fills_its_table(experiment, tmp
     assert len(axes.get_legend().get_texts()) >= 2
 
 
+@pytest.mark.slow
 def test_a_stopped_study_keeps_the_runs_that_ended_and_repeats_the_others(tmp_path):
     first = Run("first", "", "--iterations 1 --groups 2 --eval-trials 0")
     second = replace(first, name="second", start="first")

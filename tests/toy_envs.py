@@ -1,5 +1,7 @@
 """Environments for tests, loaded as `toy_envs:Name`."""
 
+from typing import ClassVar
+
 from mage_fast import Step
 
 
@@ -89,6 +91,22 @@ class Walk:
     def step(self, action):
         self._left -= 1
         return Step("On.", done=not self._left, success=not self._left, legal_actions=("on",))
+
+
+class Marked:
+    """Says things that a browser would act on."""
+
+    rules = '</div><script>document.title = "ran"</script><img src="none" onerror="alert(1)"> {{ 1 + 1 }}'
+    population: ClassVar = {"<script>opponent</script>": 1.0}
+
+    def reset(self, seed, split, opponent, seat):
+        return self.restart()
+
+    def restart(self):
+        return Step("Fork.", legal_actions=("turn left", "turn right"))
+
+    def step(self, action):
+        return Step("End.", float(action == "turn left"), done=True)
 
 
 class NoRestart:

@@ -18,7 +18,8 @@ class TreeLayout:
     plans: dict[Any, Any] = field(default_factory=dict)  # what kernels derive from it, for all layers
 
     @classmethod
-    def from_depths(cls, depths: Sequence[int], device: torch.device | str = "cpu") -> "TreeLayout":
+    def from_depths(cls, depths: Sequence[int] | Tensor, device: torch.device | str = "cpu") -> "TreeLayout":
+        depths = depths.tolist() if isinstance(depths, Tensor) else depths
         subtree_end, parent = [len(depths)] * len(depths), []
         path: list[int] = []
         for token, depth in enumerate(depths):

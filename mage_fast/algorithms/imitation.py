@@ -6,6 +6,7 @@ from statistics import fmean
 from typing import Protocol
 
 from mage_fast.algorithms.protocol import Lesson, Progress
+from mage_fast.algorithms.state import State
 from mage_fast.credit.advantages import CreditedRow
 from mage_fast.errors import UsageError
 from mage_fast.experts.demonstrations import Expert
@@ -20,6 +21,8 @@ from mage_fast.update.reply_loss import Tangent
 
 
 class Student(Protocol):
+    state: State
+
     def learn(self, rows: Sequence[CreditedRow], iteration: int) -> Lesson:
         """Takes the expert's rows and the agent's, with no credit yet."""
 
@@ -27,7 +30,7 @@ class Student(Protocol):
 class Imitation:
     def __init__(self, agent: Agent, expert: Expert, student: Student, samples: int) -> None:
         self._agent, self._expert, self._student, self._samples = agent, expert, student, samples
-        self._unusable_rows = 0
+        self.state, self._unusable_rows = student.state, 0
         if not any(demonstration.steps for demonstration in expert(1)):
             raise UsageError(
                 "the expert gave no reply to imitate: the environment refused each one, "
@@ -67,6 +70,7 @@ class Supervised:
 
     def __init__(self, policy: Policy, config: Config) -> None:
         self.learner = Learner(policy, config, Tangent)
+        self.state = State({"policy": self.learner})
 
     def learn(self, rows: Sequence[CreditedRow], iteration: int) -> Lesson:
         weighted = [replace(credited, advantage=1.0) for credited in rows]

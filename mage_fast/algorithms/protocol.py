@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
+from mage_fast.algorithms.state import State
 from mage_fast.credit.advantages import CreditedRow
 from mage_fast.trials.records import Trial
 from mage_fast.update.learner import UpdateStats
@@ -17,6 +18,8 @@ class Lesson(NamedTuple):
 
 
 class Algorithm(Protocol):
+    state: State
+
     def collect(self, iteration: int, progress: Progress) -> list[Trial]:
         """Uses the sampler, and leaves the weights alone."""
 

@@ -1,6 +1,5 @@
 """StepAgent's two updates. The formulas are ours: docs/method.md has them."""
 
-import copy
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -10,6 +9,7 @@ from torch.nn.functional import logsigmoid, softplus
 
 from mage_fast.algorithms.imitation import expert_and_sample
 from mage_fast.algorithms.protocol import Lesson
+from mage_fast.algorithms.state import State
 from mage_fast.credit.advantages import CreditedRow, centred
 from mage_fast.model.device import memory_for
 from mage_fast.model.policy import Policy
@@ -29,7 +29,8 @@ class ImplicitReward:
         self._policy, self._config = policy, config
         self.learner = Learner(policy, config, self._preference_loss)
         with memory_for("StepAgent's reference", "choose a smaller --model"):
-            self.reference = copy.deepcopy(policy).requires_grad_(False)
+            self.reference = policy.twin().requires_grad_(False)
+        self.state = State({"policy": self.learner}, {"reference": self.reference})
 
     def learn(self, rows: Sequence[CreditedRow], iteration: int) -> Lesson:
         if (iteration - 1) % self._config.round_iterations == 0:
@@ -61,10 +62,11 @@ class InverseReward:
     def __init__(self, policy: Policy, config: Config) -> None:
         self._policy, self._config = policy, config
         with memory_for("StepAgent's discriminator", "choose a smaller --model"):
-            self.discriminator = copy.deepcopy(policy)
+            self.discriminator = policy.twin()
         unregularised = replace(config, entropy_coef=0.0, kl_coef=0.0)
         self.discriminator_learner = Learner(self.discriminator, unregularised, self._cross_entropy)
         self.learner = Learner(policy, config)
+        self.state = State({"policy": self.learner, "discriminator": self.discriminator_learner})
         self._policy_logps: dict[Row, float] = {}
 
     def learn(self, rows: Sequence[CreditedRow], iteration: int) -> Lesson:

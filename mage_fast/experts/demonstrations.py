@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any, TypeAlias
 
+from mage_fast import ranks
 from mage_fast.envs.loading import EnvSpec, Task
 from mage_fast.errors import UsageError
 from mage_fast.experts.messages import Conversation
@@ -38,7 +39,7 @@ def env_expert(env: EnvSpec, chat: ChatFormat, config: Config) -> Expert:
 
     def demonstrations(iteration: int) -> list[Demonstration]:
         tasks = training_tasks(env, config.seed, iteration, config.groups)
-        return [_demonstrate(env, chat, config, task) for task in tasks]
+        return ranks.share_out(tasks, lambda own: [_demonstrate(env, chat, config, task) for task in own])
 
     return demonstrations
 

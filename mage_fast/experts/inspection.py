@@ -2,7 +2,9 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import chain, islice
 
+from mage_fast import ranks
 from mage_fast.experts.demonstrations import Demonstration
 from mage_fast.runs.agent import Agent
 from mage_fast.sampler.requests import Request, Sampling, StopReason
@@ -24,14 +26,19 @@ def inspect(
     A row's anchor is the number of its step. Its action is what is compared with the expert's.
     """
     config = agent.config
-    # Each answer is a generator of its own, so all of them decode together on the prefixes that they share.
-    questions = (
-        _answer(agent, replace(request, trial_seed=derive_seed(config.seed, iteration, group, sample)), row)
-        for group, demonstration in enumerate(demonstrations)
-        for sample in range(samples)
-        for request, row in demonstration.steps
-    )
-    answers = iter(agent.sampler.run(questions, Sampling(config.temperature), on_answer) if samples else ())
+
+    def answer_groups(numbers: Sequence[int]) -> list[list[Row]]:
+        # Each answer is a generator of its own, so all decode together on the prefixes that they share.
+        questions = (
+            _answer(agent, replace(request, trial_seed=derive_seed(config.seed, iteration, group, n)), row)
+            for group in numbers
+            for n in range(samples)
+            for request, row in demonstrations[group].steps
+        )
+        rows = iter(agent.sampler.run(questions, Sampling(config.temperature), on_answer) if samples else ())
+        return [list(islice(rows, samples * len(demonstrations[group].steps))) for group in numbers]
+
+    answers = chain.from_iterable(ranks.share_out(range(len(demonstrations)), answer_groups))
     trials = []
     for group, demonstration in enumerate(demonstrations):
         shown = [replace(row, action=_decision(row, row.text)) for _, row in demonstration.steps]

@@ -1,12 +1,14 @@
 """The device that a run uses, its precision, and what to say when it lacks memory or a kernel."""
 
 import ctypes
+import os
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
 
+from mage_fast import ranks
 from mage_fast.errors import UsageError, first_line
 from mage_kernels.selection import BackendUnavailableError
 
@@ -21,6 +23,11 @@ def choose_device(name: str, backend: str = "auto") -> torch.device:
     kind, _, index = name.partition(":")
     if kind != "cuda" or not (name == kind or index.isdecimal()):
         raise UsageError(f"--device must be auto, cpu, cuda or cuda:N, got {name!r}")
+    if ranks.count() > 1:
+        if index and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > 1:
+            raise UsageError(f"--device {name} would put several ranks on one card: use --device cuda")
+        index = index or os.environ.get("LOCAL_RANK", "0")
+        name = f"cuda:{index}"
     if int(index or 0) >= torch.cuda.device_count():
         raise UsageError(f"--device {name} is not there: torch sees {torch.cuda.device_count()} CUDA devices")
     try:

@@ -15,6 +15,7 @@ from mage_fast.errors import UsageError, first_line
 from mage_fast.model.attention import UnsupportedModelError
 from mage_fast.model.check import checked_policy
 from mage_fast.model.device import memory_for
+from mage_fast.model.lora import add_adapters, merged_weights
 from mage_fast.model.policy import Policy
 from mage_fast.model.tiny import TINY, TINY_MARK, WIDTH, tiny_model, tiny_tokenizer
 from mage_fast.settings.config import ENV_EXPERT, Config
@@ -36,6 +37,7 @@ class LoadedModel:
     policy: Policy
     model: PreTrainedModel  # shares the policy's weights
     tokenizer: Any
+    adapted: Any = None  # with LoRA, peft's wrapper of the model
 
     def save(self, folder: Path, config: Config) -> None:
         try:
@@ -48,8 +50,11 @@ class LoadedModel:
         names = ("prompt_format", "actions", "memory") if config.expert == ENV_EXPERT else ("prompt_format",)
         prompts = {name: getattr(config, name) for name in names}
         setattr(self.model.config.get_text_config(), _PROMPTS_MARK, prompts)
-        self.model.save_pretrained(folder)
+        self.model.save_pretrained(folder, state_dict=merged_weights(self.model))
         self.tokenizer.save_pretrained(folder)
+
+    def save_adapter(self, folder: Path) -> None:
+        self.adapted.save_pretrained(folder, save_embedding_layers=False)
 
 
 def find_model(name: str, tiny_texts: Iterable[str]) -> ModelSource:
@@ -62,7 +67,9 @@ def find_model(name: str, tiny_texts: Iterable[str]) -> ModelSource:
         raise UsageError(f"{name} is a run's folder: use --model {Path(name, 'model')}")
     if Path(name).is_dir() and not Path(name, "config.json").is_file():
         raise UsageError(f"cannot load model {name}: the folder has no config.json")
-    if not Path(name).exists() and (name.startswith((".", "/", "~")) or name.count("/") > 1):
+    if not Path(name).exists() and (
+        name.startswith((".", "/", "~")) or name.count("/") > 1 or name.endswith("/model")
+    ):
         raise UsageError(f"cannot load model {name}: there is no such folder")
     with _blaming(name):
         config = AutoConfig.from_pretrained(name, trust_remote_code=False).get_text_config()
@@ -84,18 +91,29 @@ def find_model(name: str, tiny_texts: Iterable[str]) -> ModelSource:
     return ModelSource(name, tokenizer, facts, _stop_ids(tokenizer, config, generation))
 
 
-def load_model(source: ModelSource, seed: int, max_context: int, device: torch.device) -> LoadedModel:
+def load_model(
+    source: ModelSource, seed: int, max_context: int, device: torch.device, lora_rank: int = 0
+) -> LoadedModel:
     model: Any = (
         tiny_model(source.tokenizer, seed, max_context) if source.name == TINY else _read(source.name)
     )
-    vocabulary = max(source.tokenizer.get_vocab().values()) + 1
+    adapted = add_adapters(model, lora_rank, seed) if lora_rank else None
     with memory_for("the model's fp32 weights", "choose a smaller --model"):
         model.to(device)
     try:
-        policy = checked_policy(model, vocabulary, max_context)
+        policy = checked_policy(model, _vocabulary(source), max_context)
     except UnsupportedModelError as error:
         raise UsageError(f"cannot train {source.name}: {error}") from error
-    return LoadedModel(policy, model, source.tokenizer)
+    return LoadedModel(policy, model, source.tokenizer, adapted)
+
+
+def weightless_policy(source: ModelSource) -> Policy:
+    """Only its shapes can be used."""
+    with _blaming(source.name), torch.device("meta"):
+        if source.name == TINY:
+            return Policy(tiny_model(source.tokenizer, 0, 0), _vocabulary(source))
+        config = AutoConfig.from_pretrained(source.name, trust_remote_code=False)
+        return Policy(AutoModelForCausalLM.from_config(config, trust_remote_code=False), _vocabulary(source))
 
 
 def context_limit(config: PreTrainedConfig) -> tuple[int | None, str]:
@@ -108,6 +126,10 @@ def context_limit(config: PreTrainedConfig) -> tuple[int | None, str]:
         if kind == "longrope":
             limit = parameters.get("original_max_position_embeddings", limit)
     return limit, reason
+
+
+def _vocabulary(source: ModelSource) -> int:
+    return max(source.tokenizer.get_vocab().values()) + 1
 
 
 def _stop_ids(*sources: object) -> list[int]:

@@ -1,5 +1,6 @@
 """The trained module: a decoder run over a token tree, and its head fused with the loss."""
 
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -52,11 +53,21 @@ class Policy(nn.Module):
             getattr(config, "logits_scaling", None) or 1.0
         )
         self.transform = LogitTransform(scale, getattr(config, "final_logit_softcapping", None) or 0.0)
+        self.frozen = frozenset(name for name, weight in self.named_parameters() if not weight.requires_grad)
         self.eval()  # for good: dropout would make the trainer disagree with the sampler
 
     @property
     def device(self) -> torch.device:
         return self.head.weight.device
+
+    def trained_weights(self, prefix: str) -> dict[str, Tensor]:
+        """With LoRA, only the adapters'. Tied weights appear once."""
+        named = self.named_parameters()
+        return {f"{prefix}.{name}": weight.detach() for name, weight in named if name not in self.frozen}
+
+    def twin(self) -> "Policy":
+        """A copy that shares the frozen weights."""
+        return copy.deepcopy(self, {id(weight): weight for weight in map(self.get_parameter, self.frozen)})
 
     def forward(self, tree: TokenTree, objectives: Sequence[Objective], temperature: float) -> list[HeadLoss]:
         """One loss for each of the tree's predictions."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import chain
 
+from mage_fast import ranks
 from mage_fast.envs.loading import EnvSpec, Task
 from mage_fast.errors import UsageError
 from mage_fast.model.check import probe_attention
@@ -42,12 +43,25 @@ class Agent:
         withheld: Withheld = None,
     ) -> list[Trial]:
         seed = partial(derive_seed, self.config.seed, occasion)
-        trials = (
-            play_trial(self.env, self.chat, self.config, task, group, seed(group, trial), withheld)
-            for group, tasks in enumerate(groups)
-            for trial, task in enumerate(tasks)
-        )
-        return self.sampler.run(trials, sampling, on_trial_end)
+
+        def play_groups(numbers: Sequence[int]) -> list[list[Trial]]:
+            trials = (
+                play_trial(self.env, self.chat, self.config, task, group, seed(group, trial), withheld)
+                for group in numbers
+                for trial, task in enumerate(groups[group])
+            )
+            played = iter(self.sampler.run(trials, sampling, on_trial_end))
+            return [[next(played) for _ in groups[group]] for group in numbers]
+
+        return list(chain.from_iterable(ranks.share_out(range(len(groups)), play_groups)))
+
+    def ceilings(self, population: dict[str, float]) -> dict[str, float]:
+        """They are for the last episode, which a trial that stops at a win may never play."""
+        if self.env.ceilings is None or self.config.stop_on_success:
+            return {}
+        return {
+            name: float(best) for name, best in self.env.ceilings(population, self.config.episodes).items()
+        }
 
 
 def load_agent(
@@ -61,7 +75,7 @@ def load_agent(
     for name, trained in source.facts.trained_with.items():
         if (now := getattr(config, name)) != trained:
             warn(f"{config.model} was trained with {flag(name)} {trained}: prompts for {now} are new to it")
-    model = load_model(source, config.seed, config.max_context_tokens, device)
+    model = load_model(source, config.seed, config.max_context_tokens, device, config.lora_rank)
     choose_policy_kernels(model.policy, config, warn)
     sampler = start_sampler(model.policy, config, chat.stop_ids, warn)
     return Agent(config, env, model, chat, sampler)

@@ -1,8 +1,9 @@
 """What a command prints: live bars on a terminal, and plain lines that also suit a log file."""
 
+import os
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +11,9 @@ from rich.console import Console
 from rich.markup import escape
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
+from mage_fast import ranks
 from mage_fast.runs.agent import Agent
-from mage_fast.runs.table import findings, reward_table, signed, success_table
+from mage_fast.runs.table import findings, reward_lines, signed, success_lines, terminal_table
 from mage_fast.settings.config import ENV_EXPERT
 from mage_kernels.selection import describe
 
@@ -19,12 +21,19 @@ _SECONDS_BETWEEN_LINES = 3.0
 _PIPED_WIDTH = 200  # rich would squeeze a table into 80 columns
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """rich would exit. Ctrl-C also ends the `tee` that a run prints to, and the run has yet to save."""
+        self.quiet = True
+        os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
+
+
 class Display:
     def __init__(self) -> None:
-        self._console = Console(highlight=False, markup=False, soft_wrap=True)
+        self._console = _Console(highlight=False, markup=False, soft_wrap=True, quiet=not ranks.leads())
         if not self._console.is_terminal:
             self._console.width = _PIPED_WIDTH
-        self._errors = Console(stderr=True, highlight=False, markup=False, soft_wrap=True)
+        self._errors = _Console(stderr=True, highlight=False, markup=False, soft_wrap=True)
         self._bars = Progress(
             "{task.description}",
             BarColumn(),
@@ -37,22 +46,34 @@ class Display:
         self._bar = self._bars.add_task("")
         self._warned: set[str] = set()
         self._started = self._last_line = 0.0
+        self._iterations_before = 0
 
     def say(self, text: str) -> None:
-        self._console.print(text)
+        with suppress(OSError):  # the terminal may have hung up
+            self._console.print(text)
+
+    def warn_of_own(self, text: str) -> None:
+        """For what may hold on this rank alone."""
+        if ranks.leads():
+            self.warn_once(text)
+        else:
+            self._errors.print(f"warning from rank {ranks.rank()}: {text}", style="yellow")
 
     def warn_once(self, text: str) -> None:
-        if text not in self._warned:
+        if text not in self._warned and ranks.leads():
             self._warned.add(text)
             console = (
                 self._console if self._bars.live.is_started else self._errors
             )  # above the bar, not in it
-            console.print(f"warning: {text}", style="yellow")
+            with suppress(OSError):
+                console.print(f"warning: {text}", style="yellow")
 
     def introduce(self, agent: Agent, out: Path | None) -> None:
         config, policy = agent.config, agent.model.policy
         size = sum(parameter.numel() for parameter in policy.parameters()) / 1e6
-        self.say(f"Model    {config.model} ({size:,.1f}M parameters) on {policy.device}")
+        place = policy.device if ranks.count() == 1 else f"{policy.device.type}, {ranks.count()} ranks"
+        adapters = f", LoRA of rank {config.lora_rank}" if config.lora_rank else ""
+        self.say(f"Model    {config.model} ({size:,.1f}M parameters{adapters}) on {place}")
         episodes = "1 episode" if config.episodes == 1 else f"{config.episodes} episodes"
         trial = f"{episodes}, memory {config.memory}, {config.actions} actions"
         if config.expert != ENV_EXPERT:
@@ -64,9 +85,10 @@ class Display:
             self.say(f"Folder   {out}")
 
     @contextmanager
-    def progress(self) -> Iterator[None]:
+    def progress(self, iterations_before: int = 0) -> Iterator[None]:
+        self._iterations_before = iterations_before
         self._started = self._last_line = time.monotonic()
-        if not self._console.is_terminal:
+        if not self._console.is_terminal or not ranks.leads():
             yield
             return
         with self._bars:
@@ -75,14 +97,15 @@ class Display:
     def phase(self, name: str, trials: int) -> Callable[[], None]:
         """Restarts the bar, and returns what to call when a trial ends."""
         self._bars.update(self._bar, description=escape(name), total=trials, completed=0)
-        return lambda: self._bars.advance(self._bar)
+        return lambda: self._bars.advance(self._bar, ranks.count())  # as if all kept pace
 
     def iteration(self, metrics: dict[str, Any], iterations: int) -> None:
         now, done = time.monotonic(), metrics["iteration"]
-        if 1 < done < iterations and now - self._last_line < _SECONDS_BETWEEN_LINES:
+        timed = done - self._iterations_before
+        if timed > 1 and done < iterations and now - self._last_line < _SECONDS_BETWEEN_LINES:
             return
         self._last_line = now
-        minutes, seconds = divmod(round((now - self._started) / done * (iterations - done)), 60)
+        minutes, seconds = divmod(round((now - self._started) / timed * (iterations - done)), 60)
         self.say(
             f"{done:>{len(str(iterations))}}/{iterations}  {_headline(metrics)}  "
             f"entropy {metrics['entropy']:.2f}  "
@@ -91,14 +114,15 @@ class Display:
         )
 
     def evaluation(self, results: dict[str, Any]) -> None:
+        corner = "opponent" if results["by_opponent"] else ""
         self.say("\nMean reward in each episode, and the 95% margin of the last\n")
-        self._console.print(reward_table(results), soft_wrap=False)
+        self._console.print(terminal_table(reward_lines(results), corner), soft_wrap=False)
         if len(set(reached := results["trials_by_episode"])) > 1:
             self.say(f"\nA mean is over the trials that reached its episode: {', '.join(map(str, reached))}.")
         if results["ceilings"]:
             self.say("\nCeilings are for the last episode, and a player tuned to that line's opponents.")
         self.say("\nTrials won within k episodes, and replies that were invalid or cut short\n")
-        self._console.print(success_table(results), soft_wrap=False)
+        self._console.print(terminal_table(success_lines(results), corner), soft_wrap=False)
         self.say("")
         for line in findings(results):
             self.say(line)

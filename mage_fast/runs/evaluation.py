@@ -62,14 +62,12 @@ def _play(
 def _describe(agent: Agent, trials: Sequence[Trial], population: dict[str, float]) -> dict[str, Any]:
     episodes = agent.config.episodes
     by_seat = {seat: [trial for trial in trials if trial.task.seat == seat] for seat in (0, 1)}
-    # The ceilings are for the last episode, which a trial that stops at a win may never play.
-    ceilings = None if agent.config.stop_on_success else agent.env.ceilings
     return {
         **summarise_with_intervals(trials, episodes),
         "by_seat": {
             str(seat): summarise_with_intervals(some, episodes) for seat, some in by_seat.items() if some
         },
-        "ceilings": ceilings(population, episodes) if ceilings else {},
+        "ceilings": agent.ceilings(population),
     }
 
 

@@ -3,17 +3,21 @@
 import contextlib
 import json
 import math
+import os
 import platform
-import time
-from collections.abc import Sequence
+import shutil
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 from importlib.metadata import PackageNotFoundError, version
-from itertools import accumulate, count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from safetensors import SafetensorError
+
 from mage_fast import __version__
-from mage_fast.errors import UsageError
+from mage_fast.errors import UsageError, first_line
+from mage_fast.runs.trial_log import trial_lines
+from mage_fast.runs.writing import flush_to_disk, write_json, write_text
 from mage_fast.settings.config import FORMAT, Config
 
 if TYPE_CHECKING:  # these import torch, and a used --out should be refused before that
@@ -21,26 +25,29 @@ if TYPE_CHECKING:  # these import torch, and a used --out should be refused befo
     from mage_fast.model.loading import LoadedModel
     from mage_fast.trials.records import Trial
 
-CONFIG_FILE, EVAL_FILE, MODEL_FOLDER = "config.json", "eval.json", "model"
+CONFIG_FILE, EVAL_FILE, MODEL_FOLDER, REPORT_FILE = "config.json", "eval.json", "model", "report.html"
+METRICS_FILE, TRIALS_FILE, TOKENIZER_FILE = "metrics.jsonl", "trials.jsonl", "tokenizer.json"
+_ADAPTER_FOLDER, _ITERATION_FILE = "adapter", "iteration.txt"
 
 
-def check_unused(out: str | None) -> None:
-    if out is not None and Path(out).exists() and (not Path(out).is_dir() or any(Path(out).iterdir())):
-        raise UsageError(f"--out {out} is already in use: name a new or empty folder")
-
-
-def make_folder(path: Path) -> None:
+def holds_a_run(out: str | None) -> bool:
+    """A model's folder has a config.json too, and so may the user's own."""
     try:
-        path.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise UsageError(f"cannot create --out {path}: {error.strerror}") from error
+        return out is not None and "mage_fast" in json.loads(Path(out, CONFIG_FILE).read_bytes())["versions"]
+    except (OSError, ValueError, LookupError, TypeError):
+        return False
 
 
-def write_json(path: Path, content: dict[str, Any]) -> None:
-    """By way of another name, so that no reader finds half a file."""
-    partial = path.with_name(path.name + ".partial")
-    partial.write_text(json.dumps(content, indent=2, default=str) + "\n", encoding="utf-8")
-    partial.replace(path)
+def has_begun(run: Path) -> bool:
+    return any((run / name).exists() for name in (METRICS_FILE, MODEL_FOLDER, "checkpoints"))
+
+
+def model_iteration(run: Path) -> int | None:
+    """The one after which `model/` was saved."""
+    try:
+        return int((run / MODEL_FOLDER / _ITERATION_FILE).read_text())
+    except (OSError, ValueError):
+        return None
 
 
 def library_versions() -> dict[str, str]:
@@ -52,94 +59,87 @@ def library_versions() -> dict[str, str]:
 
 
 class RunFolder:
-    def __init__(self, path: Path, config: Config) -> None:
-        self.path, self._config = path, config
+    """Only the leading rank calls its methods."""
 
-    @classmethod
-    def create(cls, config: Config, defaulted: frozenset[str]) -> "RunFolder":
-        check_unused(config.out)
-        path = Path(config.out) if config.out else _new_default_folder()
-        make_folder(path)
-        settings = asdict(replace(config, out=str(path)))
-        defaults = {name: value for name, value in settings.items() if name in defaulted}
+    def __init__(self, path: Path, config: Config, defaulted: frozenset[str]) -> None:
+        self.path, self._config, self._defaulted = path, config, defaulted
+        self._logs = [path / METRICS_FILE, path / TRIALS_FILE]
+
+    def describe(self, tokenizer: Any) -> None:
+        """Writes what is needed to repeat the run, and to read its trials."""
+        settings = asdict(replace(self._config, out=str(self.path), resume=False))
+        defaults = {name: value for name, value in settings.items() if name in self._defaulted}
         record = {"format": FORMAT, **settings, "defaults": defaults, "versions": library_versions()}
-        write_json(path / CONFIG_FILE, record)
-        return cls(path, config)
+        with self._writing():
+            write_json(self.path / CONFIG_FILE, record)
+            write_text(self.path / TOKENIZER_FILE, tokenizer.backend_tokenizer.to_str())
 
     def record(
         self, metrics: dict[str, Any], trials: Sequence["Trial"], rows: Sequence["CreditedRow"]
     ) -> None:
-        """`rows` are all the trials' rows, in order."""
-        starts = [0, *accumulate(len(trial.rows) for trial in trials)]
-        wanted = self._config.log_trials
-        logged = len(trials) if wanted < 0 else min(wanted, len(trials))
-        spread = [index * len(trials) // logged for index in range(logged)]
-        lines = [
-            _trial_json(metrics["iteration"], trials[i], rows[starts[i] : starts[i + 1]]) for i in spread
-        ]
-        self._append("trials.jsonl", lines)
-        self._append("metrics.jsonl", [{name: _null_unless_finite(value) for name, value in metrics.items()}])
+        self._append(TRIALS_FILE, trial_lines(metrics["iteration"], trials, rows, self._config.log_trials))
+        self._append(METRICS_FILE, [{name: _null_unless_finite(value) for name, value in metrics.items()}])
+
+    def flush_logs(self) -> dict[str, int]:
+        """Returns their sizes."""
+        written = [log for log in self._logs if log.exists()]
+        for log in written:
+            flush_to_disk(log)
+        return {log.name: log.stat().st_size for log in written}
+
+    def cut_logs(self, sizes: dict[str, int]) -> list[Path]:
+        """Returns those that were too short."""
+        excess = {
+            log: (log.stat().st_size if log.exists() else 0) - sizes.get(log.name, 0) for log in self._logs
+        }
+        for log in self._logs:
+            if excess[log] > 0:
+                os.truncate(log, sizes.get(log.name, 0))
+        return [log for log in self._logs if excess[log] < 0]
 
     def save_model(self, model: "LoadedModel") -> None:
-        partial = self.path / f"{MODEL_FOLDER}.partial"
-        model.save(partial, self._config)
-        partial.rename(self.path / MODEL_FOLDER)
+        """A resumed run's earlier model stays until the new one is whole, and hands on the user's files."""
+        final = self.path / MODEL_FOLDER
+        partial, earlier = final.with_suffix(".partial"), final.with_suffix(".replaced")
+        with self._writing():
+            shutil.rmtree(partial, ignore_errors=True)
+            model.save(partial, self._config)
+            if self._config.lora_rank:  # inside, so that the two are replaced as one
+                model.save_adapter(partial / _ADAPTER_FOLDER)
+                if not (link := self.path / _ADAPTER_FOLDER).is_symlink():
+                    shutil.rmtree(link, ignore_errors=True)  # a copy of the run may have made it a folder
+                    link.symlink_to(Path(MODEL_FOLDER, _ADAPTER_FOLDER))
+            for weights in partial.rglob("*.safetensors"):  # safetensors makes them private to their owner
+                shutil.copymode(partial / CONFIG_FILE, weights)
+            (partial / _ITERATION_FILE).write_text(f"{self._config.iterations}\n")
+            (self.path / EVAL_FILE).unlink(missing_ok=True)  # it would be taken for the new model's
+            if final.exists():
+                shutil.rmtree(earlier, ignore_errors=True)
+                final.rename(earlier)
+            partial.rename(final)
+            for entry in list(earlier.iterdir()) if earlier.exists() else ():
+                if not (final / entry.name).exists() and not entry.match("model*.safetensors*"):
+                    entry.rename(final / entry.name)
+            shutil.rmtree(earlier, ignore_errors=True)
 
     def save_evaluation(self, results: dict[str, Any]) -> None:
-        write_json(self.path / EVAL_FILE, results)
+        with self._writing():
+            write_json(self.path / EVAL_FILE, results)
 
     def _append(self, name: str, records: list[dict[str, Any]]) -> None:
-        with open(self.path / name, "a", encoding="utf-8") as file:
+        with self._writing(), open(self.path / name, "a", encoding="utf-8") as file:
             file.writelines(json.dumps(record, separators=(",", ":")) + "\n" for record in records)
 
-
-def _new_default_folder() -> Path:
-    """Claimed by creating it, so that runs started in the same second do not share one."""
-    make_folder(Path("runs"))
-    stamp, attempts = time.strftime("%Y%m%d-%H%M%S"), count(2)
-    path = Path("runs", stamp)
-    while True:
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
         try:
-            path.mkdir()
-        except FileExistsError:
-            path = Path("runs", f"{stamp}-{next(attempts)}")
-        else:
-            return path
+            yield
+        except (OSError, SafetensorError) as error:
+            raise UsageError(
+                f"cannot write to {self.path} ({first_line(error)}): mend that, then add --resume"
+            ) from error
 
 
 def _null_unless_finite(value: object) -> object:
     """JSON has no NaN."""
     return None if isinstance(value, float) and not math.isfinite(value) else value
-
-
-def _trial_json(iteration: int, trial: "Trial", rows: Sequence["CreditedRow"]) -> dict[str, Any]:
-    return {
-        "iteration": iteration,
-        "group": trial.group,
-        "opponent": trial.task.opponent,
-        "seat": trial.task.seat,
-        "overflowed": trial.episodes[-1].overflowed,
-        "rows": [_row_json(credited) for credited in rows],
-    }
-
-
-def _row_json(credited: "CreditedRow") -> dict[str, Any]:
-    row = credited.row
-    return {
-        "kind": row.kind,
-        "episode": row.episode,
-        "anchor": row.anchor,
-        "by_expert": row.by_expert,
-        "prompt_ids": row.prompt,
-        "reply_ids": row.reply.ids,
-        "logprobs": None if row.by_expert else row.reply.logprobs,
-        "allowed_ids": row.reply.allowed,
-        "reply": row.text,
-        "action": row.action,
-        "valid": row.valid,
-        "stop_reason": row.stop_reason,
-        "reward": row.reward,
-        "penalty": credited.penalty,
-        "return": credited.discounted_return,
-        "advantage": credited.advantage,
-    }

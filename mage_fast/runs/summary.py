@@ -27,6 +27,12 @@ def summarise(trials: Sequence[Trial], episodes: int) -> dict[str, Any]:
     }
 
 
+def last_return_by_opponent(trials: Sequence[Trial]) -> dict[str, float]:
+    """In the last episode that each trial played."""
+    names = sorted({trial.task.opponent for trial in trials if trial.task.opponent is not None})
+    return {name: fmean(t.episodes[-1].reward for t in trials if t.task.opponent == name) for name in names}
+
+
 def count_faults(trials: Sequence[Trial]) -> dict[str, Any]:
     rows = [row for trial in trials for row in trial.rows if not row.by_expert]
     return {

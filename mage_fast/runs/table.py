@@ -1,22 +1,34 @@
 """An evaluation as two tables, each with a line for all tasks, each opponent, variant and control."""
 
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, TypeAlias
 
 from rich import box
 from rich.table import Table
+
+Lines: TypeAlias = dict[str, dict[str, str]]  # by name, each with its cells by heading
 
 
 def signed(value: float | None, digits: int = 3) -> str:
     return "-" if value is None else f"{value:+.{digits}f}"
 
 
-def reward_table(results: dict[str, Any]) -> Table:
-    return _table(results, _reward_cells)
+def reward_lines(results: dict[str, Any]) -> Lines:
+    return {name: _reward_cells(part) for name, part in _parts(results).items()}
 
 
-def success_table(results: dict[str, Any]) -> Table:
-    return _table(results, _success_cells)
+def success_lines(results: dict[str, Any]) -> Lines:
+    return {name: _success_cells(part) for name, part in _parts(results).items()}
+
+
+def terminal_table(lines: Lines, corner: str) -> Table:
+    table = Table(corner, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    headings = list(next(iter(lines.values())))
+    for heading in headings:
+        table.add_column(heading, justify="right")
+    for number, (name, cells) in enumerate(lines.items()):
+        table.add_row(name, *(cells.get(key, "-") for key in headings), style=None if number else "bold")
+    return table
 
 
 def findings(results: dict[str, Any]) -> Iterator[str]:
@@ -32,24 +44,13 @@ def findings(results: dict[str, Any]) -> Iterator[str]:
     )
 
 
-def _table(results: dict[str, Any], cells_of: Callable[[dict[str, Any]], dict[str, str]]) -> Table:
-    lines = {
+def _parts(results: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    return {
         "population" if results["by_opponent"] else "all tasks": results,
         **{f" {name}": part for name, part in results["by_opponent"].items()},
         **{f"{name} (held out)": part for name, part in (results["held_out"] | results["variants"]).items()},
         **{f"without {name}": part for name, part in results["without"].items()},
     }
-    headings = list(cells_of(results))
-    first = "opponent" if results["by_opponent"] else ""
-    table = Table(first, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    for heading in headings:
-        table.add_column(heading, justify="right")
-    for name, part in lines.items():
-        cells = cells_of(part)
-        table.add_row(
-            name, *(cells.get(key, "-") for key in headings), style="bold" if part is results else None
-        )
-    return table
 
 
 def _reward_cells(part: dict[str, Any]) -> dict[str, str]:

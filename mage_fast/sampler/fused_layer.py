@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from mage_fast.model.attention import Attend
 from mage_fast.model.fused_steps import agrees, is_llama_style
+from mage_fast.model.lora import Merged, is_adapted
 from mage_kernels.attention import Scoring
 from mage_kernels.packed_layer import AfterAttention, BeforeAttention, Norm, Projection
 
@@ -18,17 +19,17 @@ class FusedLayer(nn.Module):
         self._scoring = scoring
         self._before = BeforeAttention(
             _norm(layer.input_layernorm),
-            Projection(attention.q_proj, attention.k_proj, attention.v_proj),
+            _projection(attention.q_proj, attention.k_proj, attention.v_proj),
             _norm(attention.q_norm) if hasattr(attention, "q_norm") else Norm(),
             _norm(attention.k_norm) if hasattr(attention, "k_norm") else Norm(),
             attention.q_proj.out_features // attention.head_dim,
             attention.k_proj.out_features // attention.head_dim,
         )
         self._after = AfterAttention(
-            Projection(attention.o_proj),
+            _projection(attention.o_proj),
             _norm(layer.post_attention_layernorm),
-            Projection(mlp.gate_proj, mlp.up_proj),
-            Projection(mlp.down_proj),
+            _projection(mlp.gate_proj, mlp.up_proj),
+            _projection(mlp.down_proj),
         )
 
     def refresh(self) -> None:
@@ -67,3 +68,9 @@ def fuse(layer: Any) -> FusedLayer | None:
 
 def _norm(module: Any) -> Norm:
     return Norm(module.weight.detach(), module.variance_epsilon)
+
+
+def _projection(*layers: Any) -> Projection:
+    """peft's layer offers the frozen weight as its own, which would leave the adapter out."""
+    plain: list[Any] = [Merged(layer) if is_adapted(layer) else layer for layer in layers]
+    return Projection(*plain)

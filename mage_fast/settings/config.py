@@ -1,6 +1,7 @@
 """Every setting, once: flags, config keys, help and bounds all come from this class."""
 
 import math
+import os
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
@@ -37,16 +38,16 @@ class Config:
     thinking: bool = _setting(False, "turn on the chat template's thinking mode")
     keep_reasoning: bool = _setting(False, "keep whole replies in the context, not only their actions")
     stop_on_success: bool = _setting(False, "end a trial at its first win")
-    episodes: int = _setting(None, "episodes per trial", 1)
-    max_turns: int = _setting(None, "turns per episode", 1)
-    max_reply_tokens: int = _setting(None, "limit of a free-text reply", 1)
-    max_context_tokens: int = _setting(None, "limit of a prompt plus its reply", 2)
+    episodes: int = _setting(None, "episodes per trial", 1, 1000)
+    max_turns: int = _setting(None, "turns per episode", 1, 10_000)
+    max_reply_tokens: int = _setting(None, "limit of a free-text reply", 1, 2**20)
+    max_context_tokens: int = _setting(None, "limit of a prompt plus its reply", 2, 2**20)
     temperature: float = _setting(1.0, "of sampling and of the trained log-probs", 0)
 
-    groups: int = _setting(None, "tasks, or an expert's trajectories, per iteration", 1)
-    group_size: int = _setting(None, "trials per task, or StepAgent's samples per step", 2)
+    groups: int = _setting(None, "tasks, or an expert's trajectories, per iteration", 1, 2**16)
+    group_size: int = _setting(None, "trials per task, or StepAgent's samples per step", 2, 2**12)
     mix_opponents: bool = _setting(False, "draw an opponent for each trial, not one for its group")
-    iterations: int = _setting(None, "length of the run", 0)
+    iterations: int = _setting(None, "length of the run", 0, 10**9)
     updates_per_iteration: int = _setting(1, "optimiser steps per iteration, each on whole groups", 1)
     warmup_iterations: int = _setting(None, "first iterations, which even out the choice of actions", 0)
     round_iterations: int = _setting(10, "iterations that stepagent-implicit keeps one reference for", 1)
@@ -60,13 +61,14 @@ class Config:
     anchors: Literal["pooled", "episode"] = _setting("pooled", "compare a state across episodes, or in each")
 
     lr: float = _setting(None, "AdamW's learning rate", 0)
+    lora_rank: int = _setting(0, "train adapters of this rank; 0 trains all the weights", 0, 1024)
     weight_decay: float = _setting(None, "AdamW's weight decay", 0)
     entropy_coef: float = _setting(None, "entropy bonus", 0)
     kl_coef: float = _setting(0.0, "weight of the KL from the initial model", 0)
     decay_iterations: int = _setting(None, "the rate and entropy bonus fall to 4%% over these; 0: never", 0)
 
-    eval_trials: int = _setting(None, "trials in each evaluation; 0 turns it off", 0)
-    eval_episodes: int = _setting(None, "episodes per trial in evaluation: the k of pass@k", 1)
+    eval_trials: int = _setting(None, "trials in each evaluation; 0 turns it off", 0, 2**20)
+    eval_episodes: int = _setting(None, "episodes per trial in evaluation: the k of pass@k", 1, 1000)
     eval_temperature: float = _setting(0.7, "temperature in evaluation; 0 is greedy", 0)
     eval_top_p: float = _setting(0.8, "top-p in evaluation; 1 turns it off", 0, 1)
     eval_top_k: int = _setting(20, "top-k in evaluation; 0 turns it off", 0)
@@ -79,11 +81,15 @@ class Config:
     precision: Literal["auto", "bf16", "fp32"] = _setting("auto", "of matrix products; weights stay fp32")
     cuda_graphs: bool = _setting(True, "replay decode steps as CUDA graphs")
     kv_cache_gb: float = _setting(0.0, "the sampler's cache in GiB; 0: 4, or 70%% of a GPU's free memory", 0)
-    micro_batch_tokens: int = _setting(None, "tokens in one forward and backward pass", 1)
+    micro_batch_tokens: int = _setting(None, "tokens in one forward and backward pass", 1, 2**24)
     gradient_checkpointing: bool = _setting(False, "recompute each layer in the backward pass")
     seed: int = _setting(0, "decides the tasks, the samples and tiny's weights", 0)
     log_trials: int = _setting(4, "trials written per iteration; -1 for all", -1)
     out: str = _setting(None, "the run folder; by default a new one under runs/")
+    resume: bool = _setting(False, "go on with the run in --out, or start it if nothing was saved")
+    save_every: int = _setting(None, "iterations between checkpoints; 0: only at the end or a stop", 0)
+    tensorboard: bool = _setting(False, "also write the metrics for TensorBoard")
+    wandb: bool = _setting(False, "also send the metrics to Weights & Biases")
 
     @property
     def reflects(self) -> bool:
@@ -108,6 +114,6 @@ def read_setting(name: str, value: object) -> Any:
     if SETTINGS[name].type in (int, float):
         low, high = SETTINGS[name].metadata["bounds"]
         if not low <= typed <= high:
-            allowed = f"at least {low}" if high == math.inf else f"between {low} and {high}"
+            allowed = f"at least {low}" if typed < low else f"at most {high:,}"
             raise UsageError(f"{flag(name)} must be {allowed}, got {value}")
-    return typed
+    return os.path.expanduser(typed) if name in ("model", "env", "expert", "out") else typed

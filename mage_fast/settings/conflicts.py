@@ -9,6 +9,8 @@ from mage_fast.settings.config import ENV_EXPERT, IMITATION_ALGOS, Config
 if TYPE_CHECKING:
     from mage_fast.settings.defaults import ModelFacts
 
+MAX_TRIALS = 2**18  # in an iteration, whose rows all stay in memory
+
 
 def check_algo(config: Config) -> None:
     if config.expert != ENV_EXPERT and not config.imitates:
@@ -81,6 +83,8 @@ def check_model_use(config: Config, model: "ModelFacts") -> None:
             f"--max-context-tokens can be at most {model.context_limit} for {config.model}: "
             f"{model.context_limit_reason}"
         )
+    if (trials := config.groups * config.group_size) > MAX_TRIALS:
+        raise UsageError(f"--groups times --group-size can be at most {MAX_TRIALS:,}, and is {trials:,}")
     if config.updates_per_iteration > config.groups:
         raise UsageError(
             f"--updates-per-iteration ({config.updates_per_iteration}) cannot exceed --groups "

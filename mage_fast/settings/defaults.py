@@ -9,6 +9,7 @@ from mage_fast.settings.conflicts import check_algo, check_env_use, check_model_
 
 MAX_CONTEXT_TOKENS = 32768
 TEXT_ENTROPY_COEF = 0.001
+_LORA_RATE_FACTOR = 10  # adapters start at zero, and need larger steps
 _SMALL_WIDTH = 1024  # narrower models are the ones that people run on a CPU
 
 
@@ -61,6 +62,7 @@ def with_model_defaults(config: Config, model: ModelFacts) -> Config:
     """The most specific defaults come first."""
     if model.trained_with:  # a warm-up, or another format, would undo what the model has learned
         config = _fill(config, warmup_iterations=0, prompt_format=model.trained_with["prompt_format"])
+    scales_rate = config.lora_rank and config.lr is None and not model.is_tiny
     is_small = model.width < _SMALL_WIDTH
     plays_kuhn = config.env == "kuhn" and not config.imitates
     if is_small and plays_kuhn and config.actions == "choice" and not config.reflects:
@@ -71,7 +73,7 @@ def with_model_defaults(config: Config, model: ModelFacts) -> Config:
         config = _fill(config, entropy_coef=TEXT_ENTROPY_COEF, warmup_iterations=0)
     if model.is_tiny:
         config = _fill(config, lr=5e-4, iterations=300, warmup_iterations=0)
-        config = _fill(config, max_reply_tokens=32, micro_batch_tokens=16384)
+        config = _fill(config, max_reply_tokens=32, micro_batch_tokens=16384, save_every=100)
     if config.imitates and (is_small or config.algo == "sft"):
         config = _fill(config, lr=3e-5 if is_small else 1e-5)
     config = _fill(
@@ -88,11 +90,12 @@ def with_model_defaults(config: Config, model: ModelFacts) -> Config:
         max_reply_tokens=128 if is_small else 1024,
         max_context_tokens=min(MAX_CONTEXT_TOKENS, model.context_limit or MAX_CONTEXT_TOKENS),
         micro_batch_tokens=4096,
+        save_every=10,
     )
     # Only a preset leaves these two open.
     config = _fill(config, thinking=config.prompt_format == "chat", updates_per_iteration=config.groups)
     check_model_use(config, model)
-    return config
+    return replace(config, lr=float(f"{_LORA_RATE_FACTOR * config.lr:g}")) if scales_rate else config
 
 
 # The last thing learned is to bluff a jack in the first episode, which pays only in what it reveals.

@@ -1,6 +1,7 @@
 """Reads settings from YAML, or from a run's config.json."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,12 +18,19 @@ class ConfigFile(NamedTuple):
 
 
 def read_config_file(path: Path) -> ConfigFile:
+    if path.is_dir():
+        raise UsageError(f"{path} is a folder: a run's settings are in {path / 'config.json'}")
     try:
         return _settings_from(_parse(path))
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from error
     except (UsageError, ValueError, yaml.YAMLError) as error:
         raise UsageError(f"{path}: {error}") from error
+
+
+def check_format(stored: int, newest: int, name: str) -> None:
+    if stored > newest:
+        raise UsageError(f"{name} has format {stored}, and this mage_fast reads up to {newest}: upgrade it")
 
 
 def _parse(path: Path) -> object:
@@ -35,6 +43,15 @@ def _parse(path: Path) -> object:
 class _UniqueKeyLoader(yaml.SafeLoader):
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         return _unique_keys(self.construct_pairs(node, deep=True))
+
+
+def _as_written(loader: yaml.SafeLoader, node: yaml.ScalarNode) -> int | str:
+    """YAML would read 010 as 8, 1:30 as 90, and a folder named 2026-12-25 as a date."""
+    return int(node.value) if re.fullmatch("0|-?[1-9][0-9]*", node.value) else node.value
+
+
+for _kind in ("int", "timestamp"):
+    _UniqueKeyLoader.add_constructor(f"tag:yaml.org,2002:{_kind}", _as_written)
 
 
 def _unique_keys(pairs: list[tuple[Any, Any]]) -> dict[str, Any]:
@@ -50,11 +67,7 @@ def _unique_keys(pairs: list[tuple[Any, Any]]) -> dict[str, Any]:
 def _settings_from(content: object) -> ConfigFile:
     if not isinstance(content, dict):
         raise UsageError("expected settings as `name: value`")
-    stored_format = convert(content.pop("format", FORMAT), int, "format")
-    if stored_format > FORMAT:
-        raise UsageError(
-            f"it has format {stored_format}, and this mage_fast reads up to {FORMAT}: upgrade it"
-        )
+    check_format(convert(content.pop("format", FORMAT), int, "format"), FORMAT, "it")
     content.pop("versions", None)
     defaults = content.pop("defaults", {})
     if not isinstance(defaults, dict):

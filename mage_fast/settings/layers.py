@@ -5,7 +5,15 @@ from typing import Any
 from mage_fast.settings.config import ENV_EXPERT, IMITATION_ALGOS, META_ALGOS, SETTINGS, Config
 from mage_fast.settings.files import ConfigFile
 
-_LEADING = ("model", "env", "env_option", "algo", "expert", "actions")  # most defaults follow these
+_LEADING = (
+    "model",
+    "env",
+    "env_option",
+    "algo",
+    "expert",
+    "actions",
+    "lora_rank",
+)  # most defaults follow these
 _FOLLOWING = {name for name, setting in SETTINGS.items() if setting.default is None} - {"out"}
 
 

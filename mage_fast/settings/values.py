@@ -40,8 +40,8 @@ def convert(value: object, kind: Any, name: str) -> Any:
 
 def _convert_options(value: object, name: str) -> dict[str, object]:
     """From a mapping, or from KEY=VALUE strings."""
-    if isinstance(value, dict):
-        pairs = list(value.items())
+    if value is None or isinstance(value, dict):
+        pairs = list((value or {}).items())
     else:
         pairs = []
         for entry in value if isinstance(value, list) else [value]:

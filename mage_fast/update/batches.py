@@ -1,18 +1,19 @@
 """From rows to micro-batches: token trees, with one loss entry for each sampled token."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from mage_fast import ranks
 from mage_fast.credit.advantages import CreditedRow
 from mage_fast.model.choices import ChoiceColumns
 from mage_fast.model.policy import Predictions, TokenTree
 from mage_fast.tokens import Tokens
-from mage_fast.update.tree import split_into_trees
+from mage_fast.update.tree import Subtree, even_budget, split_into_trees
 from mage_kernels.head import Targets
 from mage_kernels.tree_layout import TreeLayout
 
@@ -43,11 +44,13 @@ class Entries:
 class MicroBatch:
     tree: TokenTree
     entries: Sequence[Entries]
+    is_filler: bool = False  # another rank's, run without effect so that all make as many passes
 
 
 def micro_batches(
     rows: Sequence[CreditedRow], budget: int, device: torch.device, warm_up: bool = False
 ) -> Iterator[MicroBatch]:
+    """This rank's share of them."""
     by_input: dict[Tokens, list[tuple[int, Sequence[int]]]] = defaultdict(list)
     for number, credited in enumerate(rows):
         row = credited.row
@@ -55,7 +58,7 @@ def micro_batches(
             # The last sampled token is only a target, and nothing after it matters.
             by_input[row.prompt + row.reply.ids[: positions[-1]]].append((number, positions))
 
-    for subtree in split_into_trees(by_input, budget):
+    for subtree, is_filler in _own_trees(by_input, budget):
         free: list[_Entry] = []
         chosen: list[_Entry] = []
         for sequence, path in subtree.paths.items():
@@ -69,7 +72,18 @@ def micro_batches(
         ]
         tokens = torch.tensor(subtree.tokens, device=device)
         tree = TokenTree(tokens, TreeLayout.from_depths(subtree.depths, device), [part[0] for part in parts])
-        yield MicroBatch(tree, [part[1] for part in parts])
+        yield MicroBatch(tree, [part[1] for part in parts], is_filler)
+
+
+def _own_trees(sequences: Collection[Tokens], budget: int) -> Iterator[tuple[Subtree, bool]]:
+    count = ranks.count()
+    if count == 1:
+        yield from ((tree, False) for tree in split_into_trees(sequences, budget))
+        return
+    trees = list(split_into_trees(sequences, even_budget(sequences, budget, count)))
+    for first in range(0, len(trees), count):
+        is_filler = first + ranks.rank() >= len(trees)
+        yield trees[first if is_filler else first + ranks.rank()], is_filler
 
 
 def _entries(

@@ -1,24 +1,26 @@
 """Optimiser steps on an iteration's rows."""
 
-import copy
 import math
 import random
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
 import torch
 from torch import Tensor
 
+from mage_fast import ranks
 from mage_fast.credit.advantages import CreditedRow
 from mage_fast.model.device import memory_for
 from mage_fast.model.fused_steps import fuse_steps
+from mage_fast.model.lora import adapters_off
 from mage_fast.model.policy import Policy
 from mage_fast.seeds import derive_seed
 from mage_fast.settings.config import Config
 from mage_fast.settings.defaults import TEXT_ENTROPY_COEF
 from mage_fast.update.batches import Entries, MicroBatch, micro_batches
 from mage_fast.update.reply_loss import ReplyLoss, count_sampled_tokens
+from mage_fast.update.sharding import copy_weights, sharded_twin, whole
 from mage_kernels.head import Objective
 
 MAX_GRAD_NORM = 1.0
@@ -57,15 +59,21 @@ class Learner:
     """Minimises the clipped loss of the rows' advantages, or else a loss over whole replies."""
 
     def __init__(self, policy: Policy, config: Config, reply_loss: ReplyLoss | None = None) -> None:
-        self._policy, self._config, self._reply_loss = policy, config, reply_loss
+        self._published, self._config, self._reply_loss = policy, config, reply_loss
         if policy.kernels.layers == "native":
             fuse_steps(policy.decoder)
-        with memory_for("the KL's reference model", "set --kl-coef 0"):
-            self._reference = copy.deepcopy(policy).requires_grad_(False) if config.kl_coef else None
+        is_sharded, self._reference = ranks.count() > 1, None
+        if config.kl_coef and not config.lora_rank:
+            with memory_for("the KL's reference model", "set --kl-coef 0, or --lora-rank"):
+                self._reference = (
+                    sharded_twin(policy, False) if is_sharded else policy.twin().requires_grad_(False)
+                )
+        with memory_for("this rank's shard of the weights", "set --lora-rank, or use more ranks"):
+            self._policy = sharded_twin(policy, True) if is_sharded else policy
         if config.gradient_checkpointing:
-            policy.recompute_layers()
+            self._policy.recompute_layers()
         self.optimiser = torch.optim.AdamW(
-            policy.parameters(), lr=config.lr, weight_decay=config.weight_decay, fused=True
+            self._policy.parameters(), lr=config.lr, weight_decay=config.weight_decay, fused=True
         )
 
     def update(self, rows: Sequence[CreditedRow], iteration: int) -> UpdateStats:
@@ -78,8 +86,9 @@ class Learner:
                 step = self.backward(step_rows, iteration)
             if step:
                 steps.append(step)
-                with memory_for("the optimiser's state", "choose a smaller --model"):
+                with memory_for("the optimiser's state", "set --lora-rank, or choose a smaller --model"):
                     norms.append(self._step())
+                self.publish()
         if not steps:
             return UpdateStats(0.0, 0.0, 0.0, 0.0, 0.0, lr, 0, 0, 0, warm_up)
         return UpdateStats(
@@ -95,6 +104,23 @@ class Learner:
             warm_up=warm_up,
         )
 
+    def publish(self) -> None:
+        """Brings the policy that was given up to date with its sharded twin."""
+        if self._policy is not self._published:
+            copy_weights(self._policy, self._published)
+
+    def tensors(self, prefix: str, stored: Collection[str]) -> dict[str, Tensor]:
+        """The live ones. AdamW makes a weight's moments at its first step; being in `stored` does too."""
+        tensors = self._policy.trained_weights(f"{prefix}.weights")
+        if self._reference is not None:
+            tensors |= self._reference.trained_weights(f"{prefix}.initial")
+        for name, weight in self._policy.named_parameters(f"{prefix}.optimiser"):
+            if f"{name}.step" in stored and weight not in self.optimiser.state:
+                moments = {kind: torch.zeros_like(weight) for kind in ("exp_avg", "exp_avg_sq")}
+                self.optimiser.state[weight] = {"step": torch.zeros((), device=weight.device), **moments}
+            tensors |= {f"{name}.{kind}": each for kind, each in self.optimiser.state.get(weight, {}).items()}
+        return tensors
+
     def backward(self, rows: Sequence[CreditedRow], iteration: int) -> StepStats | None:
         """Adds the gradient of the mean loss over the rows' sampled tokens. None if they have none."""
         config, device = self._config, self._policy.device
@@ -107,29 +133,32 @@ class Learner:
         if not sampled_tokens:
             return None
         by_expert = torch.tensor([credited.row.by_expert for credited in rows], device=device)
-        totals = torch.zeros(5, dtype=torch.float64, device=device)
-        tree_tokens = 0
+        totals = torch.zeros(6, dtype=torch.float64, device=device)
         for batch in micro_batches(rows, config.micro_batch_tokens, device, warm_up):
             objectives = list(map(_warm_up, batch.entries)) if warm_up else self._objectives(batch, iteration)
             results = self._policy(batch.tree, objectives, config.temperature)
-            (torch.stack([result.loss for result in results]).sum() / sampled_tokens).backward()
+            share = 0 if batch.is_filler else ranks.count()  # FSDP takes the mean of the ranks' gradients
+            (torch.stack([result.loss for result in results]).sum() * share / sampled_tokens).backward()
+            if batch.is_filler:
+                continue
             for result, entries in zip(results, batch.entries, strict=True):
                 drawn = ~by_expert[entries.row]
                 gaps = (result.logp - entries.old_logp).abs().where(drawn, 0)
                 per_entry = torch.stack([result.entropy, result.kl, gaps, drawn.float()])
                 totals[0] += result.loss.detach()
-                totals[1:] += per_entry.where(entries.is_sampled, 0).sum(1)
-            tree_tokens += len(batch.tree.tokens)
-        loss, entropy, kl, gap, drawn_share = (totals / sampled_tokens).tolist()
+                totals[1:5] += per_entry.where(entries.is_sampled, 0).sum(1)
+            totals[5] += len(batch.tree.tokens)
+        ranks.add_up(totals)
+        loss, entropy, kl, gap, drawn_share = (totals[:5] / sampled_tokens).tolist()
         gap = gap / drawn_share if drawn_share else 0.0
-        return StepStats(loss + intercept, entropy, kl, gap, sampled_tokens, tree_tokens)
+        return StepStats(loss + intercept, entropy, kl, gap, sampled_tokens, int(totals[5]))
 
     def _objectives(self, batch: MicroBatch, iteration: int) -> list[Objective]:
         config = self._config
         ref_logps: Sequence[Tensor | None] = [None] * len(batch.entries)
-        if self._reference is not None:
-            with torch.no_grad():
-                ref_logps = self._reference.logprobs(batch.tree, config.temperature)
+        if config.kl_coef:
+            with torch.no_grad(), adapters_off(self._policy.decoder):
+                ref_logps = (self._reference or self._policy).logprobs(batch.tree, config.temperature)
         for_play = config.entropy_coef * self._decay(iteration)
         # The bonus that keeps a few choices open would turn free text into noise.
         has_own_bonus = config.actions == "choice" and not config.imitates
@@ -147,7 +176,7 @@ class Learner:
 
     def _step(self) -> float:
         """Returns the gradient's norm before clipping. If that is not finite, nothing changes."""
-        norm = torch.nn.utils.clip_grad_norm_(self._policy.parameters(), MAX_GRAD_NORM).item()
+        norm = whole(torch.nn.utils.clip_grad_norm_(self._policy.parameters(), MAX_GRAD_NORM)).item()
         if math.isfinite(norm):
             self.optimiser.step()
         self.optimiser.zero_grad()

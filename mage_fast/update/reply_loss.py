@@ -11,6 +11,7 @@ from typing import NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
+from mage_fast import ranks
 from mage_fast.credit.advantages import CreditedRow
 from mage_fast.model.device import memory_for
 from mage_fast.model.policy import Policy
@@ -38,9 +39,12 @@ def reply_logprobs(policy: Policy, rows: Sequence[CreditedRow], config: Config) 
     totals = torch.zeros(len(rows), dtype=torch.float64)
     with memory_for("scoring replies", f"lower --micro-batch-tokens (now {config.micro_batch_tokens})"):
         for batch in micro_batches(rows, config.micro_batch_tokens, policy.device):
+            if batch.is_filler:  # this policy is whole, so no other rank waits for it
+                continue
             logps = policy.logprobs(batch.tree, config.temperature)
             for logp, entries in zip(logps, batch.entries, strict=True):
                 totals.index_add_(0, entries.row.cpu(), logp.cpu().double())
+    ranks.add_up(totals)
     return totals
 
 

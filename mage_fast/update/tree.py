@@ -1,5 +1,7 @@
 """Merges token sequences into trees. Sorted, they are already in depth-first order."""
 
+import math
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -35,6 +37,21 @@ def split_into_trees(sequences: Iterable[Tokens], budget: int) -> Iterator[Subtr
         previous = leaf
     if tree.tokens:
         yield tree
+
+
+def even_budget(sequences: Iterable[Tokens], budget: int, ranks: int) -> int:
+    """The least budget that takes each rank no more passes than `budget` does. So the trees come out even."""
+    leaves = [leaf for leaf, _ in _leaves(sorted(set(sequences)))]
+    lengths = [(len(leaf), len(leaf) - shared_length(last, leaf)) for last, leaf in pairwise([(), *leaves])]
+
+    def passes(limit: int) -> int:
+        trees, size = 0, math.inf
+        for whole, new in lengths:
+            trees, size = (trees, size + new) if size + new <= limit else (trees + 1, whole)
+        return math.ceil(trees / ranks)
+
+    fewest = passes(budget)
+    return bisect_left(range(budget), True, lo=1, key=lambda limit: passes(limit) <= fewest)
 
 
 def _leaves(ordered: Sequence[Tokens]) -> Iterator[tuple[Tokens, list[Tokens]]]:

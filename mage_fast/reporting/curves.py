@@ -1,0 +1,82 @@
+"""Which of the runs' metrics the page draws."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from statistics import fmean
+from typing import Any, TypeAlias
+
+from mage_fast.reporting.chart import Chart, Line, lay_out
+from mage_fast.reporting.reading import StoredRun
+
+_MAX_POINTS = 120
+_Reading: TypeAlias = Callable[[dict[str, Any]], float | None]
+_PLAIN = {
+    "Agreement with the expert": {"": "agreement"},
+    "Discriminator's loss": {"": "discriminator_loss"},
+    "Loss": {"": "loss"},
+    "Entropy": {"": "entropy"},
+    "KL from the initial model": {"": "kl"},
+    "Log-prob gap, sampler to trainer": {"": "logprob_gap"},
+    "Gradient norm, before clipping": {"": "grad_norm"},
+    "Share of replies": {"invalid": "invalid_rate", "cut short": "truncated_rate"},
+    "Seconds per phase": {"rollout": "rollout_seconds", "update": "update_seconds"},
+    "Tokens": {"in flat rows": "flat_tokens", "distinct": "unique_tokens"},
+}
+
+
+def charts(runs: Sequence[StoredRun]) -> Iterator[Chart]:
+    """One run's lines differ in colour. Among several, colour is the run and dashes are the line."""
+
+    def chart(title: str, readings: dict[str, _Reading], levels: dict[str, float]) -> Iterator[Chart]:
+        lines = [
+            Line(label, *((place, 0) if len(runs) == 1 else (number, place)), points)
+            for number, run in enumerate(runs)
+            for place, (label, read) in enumerate(readings.items())
+            if (points := _points(run, read))
+        ]
+        if lines:
+            yield lay_out(title, lines, levels)
+
+    for title, key, label in (
+        ("Return", "return_by_episode", "episode {}"),
+        ("Wins", "success_by_episode", "pass@{}"),
+    ):
+        count = max((len(line.get(key, ())) for run in runs for line in run.metrics[:1]), default=0)
+        each = {label.format(n + 1): _episode(key, n) for n in range(count)}
+        readings = each if len(runs) == 1 else {"last episode": _episode(key, -1)}
+        yield from chart(title, readings, _shared_ceilings(runs) if title == "Return" else {})
+    if len(runs) == 1:
+        names = sorted({name for line in runs[0].metrics for name in line.get("return_by_opponent", ())})
+        yield from chart("Last episode's return, by opponent", {name: _opponent(name) for name in names}, {})
+    for title, keys in _PLAIN.items():
+        if keys != {"": "kl"} or any(run.settings.get("kl_coef") for run in runs):  # else it is not measured
+            yield from chart(title, {label: _metric(key) for label, key in keys.items()}, {})
+
+
+def _metric(key: str) -> _Reading:
+    return lambda line: line.get(key)
+
+
+def _episode(key: str, number: int) -> _Reading:
+    return lambda line: values[number] if len(values := line.get(key, ())) > max(number, 0) else None
+
+
+def _opponent(name: str) -> _Reading:
+    return lambda line: line.get("return_by_opponent", {}).get(name)
+
+
+def _shared_ceilings(runs: Sequence[StoredRun]) -> dict[str, float]:
+    """None if the runs' differ. A single-episode run's optimum is its memoryless ceiling, and is left out."""
+    known = [line.get("ceilings", {}) for run in runs for line in run.metrics[:1]]
+    known = [each for each in known if len(set(each.values())) == len(each) > 0] or known
+    return known[0] if known and all(each == known[0] for each in known) else {}
+
+
+def _points(run: StoredRun, read: _Reading) -> list[tuple[float, float]]:
+    """In a long run, each point is the mean of a stretch of iterations."""
+    pairs = [
+        (line["iteration"], y) for line in run.metrics if (y := read(line)) is not None and math.isfinite(y)
+    ]
+    width = math.ceil(len(pairs) / _MAX_POINTS) or 1
+    stretches = (pairs[first : first + width] for first in range(0, len(pairs), width))
+    return [(fmean(x for x, _ in stretch), fmean(y for _, y in stretch)) for stretch in stretches]

@@ -1,0 +1,55 @@
+"""Run under torchrun: trains each command of a JSON object in turn, so that torch starts up only once."""
+
+import json
+import os
+import signal
+import sys
+
+import torch
+import torch.distributed as dist
+
+from mage_fast import train
+from mage_fast.update.learner import Learner
+from mage_fast.update.sharding import whole
+from toy_envs import Doors
+
+
+def keep_gradients(into):
+    """Returns a `Learner._step` that first notes the whole gradient."""
+    step = Learner._step
+
+    def noting(learner):
+        weights = learner.optimiser.param_groups[0]["params"]
+        into.append([whole(weight.grad).clone() for weight in weights if weight.requires_grad])
+        return step(learner)
+
+    return noting
+
+
+class FailsOnOneRank(Doors):
+    def __init__(self, fault: str = ""):
+        super().__init__()
+        self._fault = fault
+
+    def step(self, action):
+        if os.environ.get("RANK") == "1" and os.path.exists(f"{self._fault}/metrics.jsonl"):
+            if self._fault == "raises":
+                raise RuntimeError("the door is stuck")
+            signal.raise_signal(signal.SIGTERM)
+        return super().step(action)
+
+
+if __name__ == "__main__":
+    gradients, outcomes = [], {}
+    Learner._step = keep_gradients(gradients)
+    dist.init_process_group("gloo")
+    for name, flags in json.loads(sys.argv[1]).items():
+        gradients.clear()
+        try:
+            train.main(f"{flags} --out {name}".split())
+        except BaseException as error:
+            outcomes[name] = repr(error)
+        else:
+            outcomes[name] = list(gradients)
+    torch.save(outcomes, f"rank{dist.get_rank()}.pt")
+    dist.destroy_process_group()
