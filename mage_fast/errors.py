@@ -3,7 +3,8 @@
 import difflib
 import signal
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 
 
 class UsageError(Exception):
@@ -37,6 +38,16 @@ def unknown_name(kind: str, name: str, known: Iterable[str]) -> UsageError:
     else:
         advice = f"choose from {', '.join(names)}" if 0 < len(names) <= 10 else "there is none like it"
     return UsageError(f"unknown {kind} {name!r}: {advice}")
+
+
+@contextmanager
+def needs_extra(what: str, extra: str) -> Iterator[None]:
+    """Goes around the imports of an optional dependency."""
+    try:
+        yield
+    except ImportError as error:
+        remedy = f'run pip install -e ".[{extra}]" in the mage_fast folder'
+        raise UsageError(f"{what} needs an extra ({first_line(error)}): {remedy}") from error
 
 
 def first_line(error: BaseException) -> str:

@@ -22,6 +22,7 @@ ON_REQUEST = {
     "packaging": "build and install the package",
     "slow": "compile every Triton kernel, train in its interpreter, or train for long",
     "browser": "open a report in Chromium",
+    "engines": "need the environments' extras and Java, and fail without them",
 }
 
 

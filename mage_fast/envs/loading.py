@@ -1,27 +1,15 @@
 """From `--env` and its options to a source of environments."""
 
-import importlib
-import inspect
 import random
-import runpy
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import partial
-from pathlib import Path
 from typing import Any
 
 from mage_fast.envs.checks import check_env, check_step
+from mage_fast.envs.finding import env_factory
 from mage_fast.envs.population import whole_shares
 from mage_fast.envs.protocol import Env, Split, Step
-from mage_fast.errors import UsageError, first_line, unknown_name
-from mage_fast.settings.values import convert
-
-BUILT_IN = {
-    "kuhn": "mage_fast.envs.kuhn:KuhnPoker",
-    "tictactoe": "mage_fast.envs.tictactoe:TicTacToe",
-    "sokoban": "mage_fast.envs.sokoban:Sokoban",
-    "minesweeper": "mage_fast.envs.minesweeper:MineSweeper",
-}
+from mage_fast.errors import UsageError, first_line
 
 
 @dataclass(frozen=True)
@@ -76,11 +64,11 @@ class EnvSpec:
 
 
 def load_env(name: str, options: Mapping[str, object]) -> EnvSpec:
-    return _specify(name, _find_class(name), options, with_variants=True)
+    return _specify(name, options, with_variants=True)
 
 
-def _specify(name: str, env_class: Any, options: Mapping[str, object], with_variants: bool) -> EnvSpec:
-    make = partial(env_class, **_typed_options(env_class, options))
+def _specify(name: str, options: Mapping[str, object], with_variants: bool) -> EnvSpec:
+    make = env_factory(name, options)
     try:
         env = make()
     except (TypeError, ValueError) as error:
@@ -102,41 +90,5 @@ def _specify(name: str, env_class: Any, options: Mapping[str, object], with_vari
         held_out=tuple(getattr(env, "held_out", ())),
         ceilings=getattr(env, "ceilings", None),
         choice_options=dict(getattr(env, "choice_options", {})),
-        variants={label: _specify(name, env_class, changed, False) for label, changed in variants.items()},
+        variants={label: _specify(name, changed, False) for label, changed in variants.items()},
     )
-
-
-def _find_class(name: str) -> Any:
-    source, colon, class_name = BUILT_IN.get(name, name).rpartition(":")
-    if not colon or not source:
-        raise unknown_name("environment", name, [*BUILT_IN, "module:Class", "file.py:Class"])
-    if source.endswith(".py") and not Path(source).is_file():
-        raise UsageError(f"environment {name}: there is no file {source}")
-    if not source.endswith(".py") and not all(part.isidentifier() for part in source.split(".")):
-        raise UsageError(f"environment {name}: {source} is neither a module's name nor a .py file")
-    try:
-        names = runpy.run_path(source) if source.endswith(".py") else vars(importlib.import_module(source))
-    except (ImportError, SyntaxError) as error:
-        raise UsageError(f"cannot import environment {name}: {first_line(error)}") from error
-    if not callable(names.get(class_name)):
-        raise UsageError(f"environment {name}: {source} has no class {class_name!r}")
-    return names[class_name]
-
-
-def _typed_options(env_class: Any, options: Mapping[str, object]) -> dict[str, object]:
-    """Gives each option the type of its parameter's annotation, or else of its default."""
-    parameters = inspect.signature(env_class).parameters
-    scalars = {kind.__name__: kind for kind in (bool, int, float, str)}
-    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-    typed = dict(options)
-    for key, value in options.items():
-        if key not in parameters:
-            if takes_any:
-                continue
-            raise unknown_name("environment option", key, parameters)
-        annotation = parameters[key].annotation
-        written = annotation.__name__ if annotation in scalars.values() else str(annotation)
-        kind = scalars.get(written.removesuffix(" | None"), type(parameters[key].default))
-        if kind in scalars.values():
-            typed[key] = convert(value, kind, f"environment option {key}")
-    return typed
