@@ -1,13 +1,20 @@
-"""TextWorld's PDDL engine, and the idle engines of this process. None of it is thread-safe."""
+"""TextWorld's PDDL engine, and the idle engines of this process. None of it is thread-safe.
 
+For speed this reaches into the engine's private parts. A test plays it beside an untouched engine.
+"""
+
+import re
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from typing import Any
 
 from mage_fast.envs.alfworld.games import Game
+from mage_fast.envs.alfworld.planner import plan
 from mage_fast.errors import UsageError, first_line
+
+# The action fixes r, so this query has one answer.
+_GO_TO = "go to [{r.name | receptacleatlocation(r:receptacle, lend:location)}]"
+_PLAIN = re.compile(r"[\w {}]+")  # such as "take {o} from {r}"
 
 
 @dataclass(frozen=True)
@@ -21,48 +28,60 @@ class Engine:
     """Plays one game at a time. Each has its own copy of the planner's library, which is never freed."""
 
     def __init__(self) -> None:
-        from alfworld.agents.environment.alfred_tw_env import AlfredDemangler
         from textworld.envs import PddlEnv
 
         self._env = PddlEnv()
         self.game: Game | None = None
-        self._demangler = AlfredDemangler(self._env)
 
     def start(self, game: Game) -> View:
+        """Does what the engine's reset does, except translate the game again, which takes seconds."""
         if game == self.game:
             self._rewind()
-        else:
+            return self._introduce()
+        self.game = None
+        try:
             self._load(game)
-        return _view(self._opening)
+            view = self._introduce()
+        except (Exception, SystemExit) as error:  # the PDDL parser also asserts and exits
+            cause = f"{type(error).__name__}: {first_line(error):.200}"
+            raise UsageError(f"{game.source} is damaged: the engine cannot load it ({cause})") from error
+        self.game = game
+        return view
 
     def step(self, command: str) -> View:
         state, _, _ = self._env.step(command)
         return _view(state)
 
     def plan(self) -> list[str]:
-        """Commands that win from here; none if the planner finds no way."""
-        return self._env._pddl_state.replan(self._env._entity_infos)
+        return plan(self._env._pddl_state, self._env._entity_infos)
 
     def _load(self, game: Game) -> None:
-        self.game = None
+        from alfworld.agents.environment.alfred_tw_env import AlfredDemangler
+
+        argv = sys.argv
         try:
-            with _keeping_argv():
-                self._demangler.load(asdict(game))
-                self._opening = self._env.reset()
-        except (Exception, SystemExit) as error:  # the PDDL parser also asserts and exits
-            raise UsageError(f"{game.source}: the engine cannot load it: {first_line(error)}") from error
+            AlfredDemangler(self._env).load(asdict(game))
+        finally:
+            sys.argv = argv  # the PDDL translator replaces it
         self._first_facts = list(self._env._pddl_state.facts)
-        self.game = game
+        _fill_templates_directly(self._env._logic)
 
     def _rewind(self) -> None:
-        """Ends where the engine's own reset does, without translating the game again."""
         world = self._env._pddl_state
         world.downward_lib.load_sas(world.sas.encode())
         for index in (world._facts, world._vars_by_name, world._vars_by_type, world._var_counts):
             index.clear()
         world.add_facts(self._first_facts)
-        world.all_applicable_actions()  # also records the operators that the next step may apply
-        self._env.state = self._opening
+
+    def _introduce(self) -> View:
+        from textworld import GameState
+
+        env, world = self._env, self._env._pddl_state
+        scope = {"state": world, "facts": self._first_facts, "entity_infos": env._entity_infos}
+        intro = env._logic.grammar.derive("#intro#", scope | {"variables": {}, "mapping": {}})
+        env.state, env._last_action, env._moves = GameState(feedback=intro), None, 0
+        env._gather_infos()
+        return _view(env.state)
 
 
 _idle: list[Engine] = []
@@ -85,11 +104,17 @@ def _view(state: Any) -> View:
     return View(state.feedback, tuple(state["admissible_commands"]), bool(state["won"]))
 
 
-@contextmanager
-def _keeping_argv() -> Iterator[None]:
-    """The PDDL translator replaces sys.argv."""
-    argv = sys.argv
-    try:
-        yield
-    finally:
-        sys.argv = argv
+def _fill_templates_directly(logic: Any) -> None:
+    """Most of a step goes into parsing every command's template anew, only to put names into it."""
+    for action in logic.actions.values():
+        if action.template == _GO_TO:
+            action.template = "go to {r}"
+    plain = {action.template for action in logic.actions.values() if _PLAIN.fullmatch(action.template)}
+    by_grammar = logic.grammar.derive
+
+    def derive(text: str, scope: dict[str, Any]) -> str:
+        if text not in plain:
+            return by_grammar(text, scope)
+        return text.format_map({blank: entity.name for blank, entity in scope["variables"].items()})
+
+    logic.grammar.derive = derive

@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Callable
 
 from mage_fast.envs.alfworld.dataset import Dataset
-from mage_fast.envs.alfworld.engine import View, borrow, give_back
+from mage_fast.envs.alfworld.engine import borrow, give_back
 from mage_fast.envs.alfworld.games import (
     DATA_VARIABLE,
     TASK_TYPES,
