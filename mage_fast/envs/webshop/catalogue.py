@@ -13,7 +13,7 @@ from mage_fast.errors import UsageError
 _UNKNOWN_PRICE = 100.0
 _LONGEST_ASIN = 10
 LEVEL_SEPARATOR = "\N{SINGLE RIGHT-POINTING ANGLE QUOTATION MARK}"
-_JSON_NAMES = {str: "a string", list: "a list", dict: "an object"}
+_JSON_NAMES: dict[type, str] = {str: "a string", list: "a list", dict: "an object"}
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,5 +1,6 @@
 """Finds WebShop's JSON files and reads them. Every failure names the file and the place."""
 
+import io
 import json
 import re
 from collections.abc import Iterator
@@ -94,11 +95,11 @@ def _after_space(text: str, at: int) -> int:
 @contextmanager
 def _opened(path: Path) -> Iterator[TextIO]:
     try:
-        with path.open(encoding="utf-8-sig") as file:
+        with path.open("rb") as raw, io.TextIOWrapper(raw, encoding="utf-8-sig") as file:
             try:
                 yield file
             except UnicodeDecodeError as error:
-                offset = file.buffer.tell() - len(error.object) + error.start
+                offset = raw.tell() - len(error.object) + error.start
                 raise UsageError(f"{path}, byte {offset + 1}: the text is not UTF-8") from error
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from error
