@@ -230,7 +230,7 @@ def test_the_expert_does_what_it_can_for_a_goal_that_upstreams_score_never_grant
     assert follow_expert(env, env.restart())[0].reward == 7.5
 
 
-def test_the_title_is_offered_as_a_search_only_if_the_request_misses_the_product():
+def test_the_title_is_offered_as_a_search_only_if_the_request_finds_no_winner():
     catalogue = generate(100)
     assert len(WebShop().reset(0, "test").legal_actions) == 1
     for number, entries in enumerate(catalogue.human_instructions.values()):
@@ -358,7 +358,7 @@ def test_files_in_each_others_place_are_refused():
 
 def test_mage_trains_on_it():
     options = f"--env-option data={shutil.copytree(DATA, 'data')} --env-option partial_credit=true"
-    sizes = "--iterations 1 --groups 1 --group-size 12 --episodes 2 --max-turns 5"
+    sizes = "--iterations 1 --groups 1 --group-size 16 --episodes 2"
     out = run(f"--algo mage --env webshop {options} {sizes}")
     rows = rows_of(out)
     assert all(row["valid"] for row in rows)

@@ -17,9 +17,10 @@ class _Plan:
 
 
 def useful_queries(shop: Shop, goal: Goal) -> tuple[str, ...]:
-    """The request itself. Only if that misses the goal's product, its title too, which gives it away."""
+    """The request itself. Only if that finds no winner, the product's title too, which gives it away."""
     request, title = (" ".join(text.lower().split()) for text in (goal.request, goal.product.title))
-    is_found = any(product is goal.product for product in shop.index.search(request))
+    results = shop.index.search(request)
+    is_found = goal.product in results or any(_best_score(shop, goal, each) == 1 for each in results)
     return (request,) if is_found or not title else (request, title)
 
 
@@ -38,10 +39,10 @@ class Expert:
         return f"click[{self._button(page, plan)}]"
 
     def _button(self, page: Page, plan: _Plan) -> str:
-        if page.product is not None and self._best_score(page.product) >= plan.score:
+        if page.product is not None and _best_score(self._shop, self._goal, page.product) >= plan.score:
             if page.section is not None:
                 return PREVIOUS
-            wanted = self._best_options(page.product)
+            wanted = _best_options(self._goal, page.product)
             return next((value for name, value in wanted.items() if page.chosen.get(name) != value), BUY)
         if plan.product not in page.results or page.section is not None:
             return BACK
@@ -53,25 +54,26 @@ class Expert:
         best = None
         for query in self._queries:
             for product in self._shop.index.search(query):
-                plan = _Plan(query, product, self._best_score(product))
+                plan = _Plan(query, product, _best_score(self._shop, self._goal, product))
                 if plan.score == 1:
                     return plan
                 if best is None or plan.score > best.score:
                     best = plan
         return best
 
-    def _best_score(self, product: Product) -> float:
-        return score(self._goal, product, self._best_options(product).values(), self._shop.nouns)
 
-    def _best_options(self, product: Product) -> dict[str, str]:
-        """The score takes "large" for "x-large", but a demonstration should choose what was asked for."""
-        wanted = self._goal.options
-        merits = {
-            (name, value): (value in wanted or (name, value) in wanted, met)
-            for value, name in option_buttons(product).items()
-            if (met := sum(meets(value, option) for option in wanted))
-        }
-        best: dict[str, str] = {}
-        for name, value in sorted(merits, key=merits.__getitem__, reverse=True):
-            best.setdefault(name, value)
-        return best
+def _best_score(shop: Shop, goal: Goal, product: Product) -> float:
+    return score(goal, product, _best_options(goal, product).values(), shop.nouns)
+
+
+def _best_options(goal: Goal, product: Product) -> dict[str, str]:
+    """The score takes "large" for "x-large", but a demonstration should choose what was asked for."""
+    merits = {
+        (name, value): (value in goal.options or (name, value) in goal.options, met)
+        for value, name in option_buttons(product).items()
+        if (met := sum(meets(value, option) for option in goal.options))
+    }
+    best: dict[str, str] = {}
+    for name, value in sorted(merits, key=merits.__getitem__, reverse=True):
+        best.setdefault(name, value)
+    return best

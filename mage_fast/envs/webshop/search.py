@@ -10,7 +10,7 @@ import numpy as np
 from mage_fast.envs.webshop.catalogue import Product
 
 MAX_RESULTS = 50
-_PLURALS = ((re.compile(r"(?<=\w\w)ies$"), "y"), (re.compile(r"(?<=ss|sh|ch)es$|(?<=\w\w[^su])s$"), ""))
+_PLURALS = ((re.compile(r"(?<=\w\w)ies$"), "y"), (re.compile(r"(?<=ss|sh|ch|\wx)es$|(?<=\w\w[^su])s$"), ""))
 
 
 class Index:
