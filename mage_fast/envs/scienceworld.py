@@ -124,6 +124,7 @@ class Simulator:
             raise _java_error(f"{java} ignores -XX:hashCode, so tasks would not repeat")
         system.setOut(java_io.PrintStream(java_io.FileOutputStream(os.devnull)))  # it logs every object
         self.server = self._jvm.scienceworld.runtime.pythonapi.PythonInterface()
+        self._random = getattr(getattr(self._jvm.scala.util, "Random$"), "MODULE$")
         self._variations: dict[str, dict[Split, list[int]]] = {}
         self._position: tuple[World, tuple[str, ...]] | None = None  # None if unknown
         self._text = ""
@@ -144,13 +145,19 @@ class Simulator:
             if error := self.server.load(world.task, world.variation, "easy" if world.easy else "", False):
                 raise RuntimeError(f"ScienceWorld cannot load {world}: {error}")
             remaining = ["look around", *actions]
-        for action in remaining:
+        for turn, action in enumerate(remaining, len(actions) - len(remaining)):
+            self._seed(world, turn)
             self._text = _tidy(self.server.step(action))
+        self._seed(world, len(actions))
         agent = self.server.agentInterface().get()
         if agent.isInErrorState():  # its next step would pass this off as the player's failure
             raise RuntimeError(f"ScienceWorld broke in {world} on {actions}: {agent.getErrorStateMessage()}")
         self._position = (world, tuple(actions))
         return self._text
+
+    def _seed(self, world: World, turn: int) -> None:
+        """Listing actions draws from the same generator as bees and genes do, and is not replayed."""
+        self._random.setSeed(random.Random(f"{world.variation} {turn}").getrandbits(48))
 
     def gold_path(self, world: World, actions: list[str]) -> list[str]:
         """These actions, and then those with which the simulator's gold agent wins."""
@@ -181,6 +188,8 @@ class Simulator:
         return tuple(dict.fromkeys(self._jvm.java.lang.String.join("\n", java_list).splitlines()))
 
     def stop(self) -> None:
+        # Or py4j would report each object that Python frees to a dead JVM, and log a traceback for it.
+        self._jvm._gateway_client.is_connected = False
         self.process.kill()
         self.process.wait()
 
@@ -190,10 +199,11 @@ _simulators: dict[int, Simulator] = {}  # by process, as a fork must not talk to
 
 def simulator() -> Simulator:
     """This process's, started on first use and again if it has died."""
-    known = _simulators.get(os.getpid())
-    if known is None or known.process.poll() is not None:
-        known = _simulators[os.getpid()] = Simulator()
-    return known
+    pid = os.getpid()
+    if pid not in _simulators or _simulators[pid].process.poll() is not None:
+        stop_simulator()
+        _simulators[pid] = Simulator()
+    return _simulators[pid]
 
 
 @atexit.register
