@@ -288,12 +288,14 @@ def test_tasks_are_the_same_in_another_process_whose_logging_is_left_alone():
         (GUESS, {"max_numbr": 5}, "did you mean max_number?"),
         (GUESS, {"max_number": "many"}, "max_number must be a whole number"),
         ("rg:composite", {}, "cannot create environment gem:rg:composite"),
+        ("rg:ransom_note", {}, "export PYTHONHASHSEED=0"),
         ("math:GSM8K", {}, "would load its data set again"),
         ("game:WordSearch-v0-easy", {}, "python -m nltk.downloader words"),
     ],
 )
 def test_what_gem_cannot_do_is_named(name, options, cause, monkeypatch):
     monkeypatch.setattr("nltk.data.path", [])
+    monkeypatch.delenv("PYTHONHASHSEED", raising=False)
     with pytest.raises(UsageError, match=re.escape(cause)):
         load_env(f"gem:{name}", options)
 

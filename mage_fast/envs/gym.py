@@ -2,6 +2,7 @@
 
 import inspect
 import logging
+import os
 import random
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -20,6 +21,8 @@ from mage_fast.seeds import derive_seed
 _SEED_RANGE = 2**31  # every common generator accepts these
 _MAX_DRAWS = 200  # one draw in five is a test task
 _GEM_MAX_TURNS = 100  # no GEM game allows more
+# These draw from sets, so each process would make its own task from a seed.
+_NEED_HASH_SEED = ("rg:isomorphic_strings", "rg:polynomial_multiplication", "rg:ransom_note")
 
 
 class _OwnRandomness:
@@ -188,6 +191,8 @@ def _find_in_gem(id: str) -> tuple[Any, dict[str, Any]]:
         raise unknown_name("GEM environment", id, ENV_REGISTRY)
     if not id.startswith(("game:", "rg:")):
         raise UsageError(f"gem:{id} would load its data set again for every trial: use a game: or rg: one")
+    if id in _NEED_HASH_SEED and not os.environ.get("PYTHONHASHSEED", "").isdigit():
+        raise UsageError(f"gem:{id} draws other tasks in each process: run export PYTHONHASHSEED=0")
     return find_class(ENV_REGISTRY[id].entry_point), ENV_REGISTRY[id].kwargs
 
 

@@ -180,8 +180,9 @@ def _load_game(text: str) -> Any:
 def _flaw(game: Any, text: str) -> str | None:
     kind = game.get_type()
     if game.num_players() != 2:
-        can_be_two = "players" in kind.parameter_specification and kind.min_num_players <= 2
-        advice = f"; try openspiel:{kind.short_name}(players=2)" if can_be_two else ""
+        can_be_two = kind.min_num_players <= 2 <= kind.max_num_players
+        has_setting = can_be_two and "players" in kind.parameter_specification
+        advice = f"; try openspiel:{kind.short_name}(players=2)" if has_setting else ""
         return f"it needs to have 2 players, and has {game.num_players()}{advice}"
     if kind.reward_model.name != "TERMINAL":
         return "it pays rewards before the end, which OpenSpiel's MCTS does not allow"
