@@ -37,10 +37,7 @@ def _games_of_types(root: Path, split: str, task_types: tuple[str, ...]) -> list
     games = _solvable_games(root, split)
     for name in task_types:
         if not games[name]:
-            raise UsageError(
-                f"{_folder(root, split)} has no solvable game of type {name}: {_remedy(root)}, "
-                "or leave the type out of --env-option task_types"
-            )
+            raise UsageError(f"{_folder(root, split)} has no solvable game of type {name}: {_remedy(root)}")
     return [path for name in task_types for path in games[name]]
 
 

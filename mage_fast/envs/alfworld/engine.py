@@ -5,6 +5,7 @@ For speed this reaches into the engine's private parts. A test plays it beside a
 
 import re
 import sys
+import traceback
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -43,8 +44,7 @@ class Engine:
             self._load(game)
             view = self._introduce()
         except (Exception, SystemExit) as error:  # the PDDL parser also asserts and exits
-            cause = f"{type(error).__name__}: {first_line(error):.200}"
-            raise UsageError(f"{game.source} is damaged: the engine cannot load it ({cause})") from error
+            raise UsageError(f"{game.source} is damaged: the engine cannot load {_blame(error)}") from error
         self.game = game
         return view
 
@@ -102,6 +102,16 @@ def give_back(engine: Engine) -> None:
 
 def _view(state: Any) -> View:
     return View(state.feedback, tuple(state["admissible_commands"]), bool(state["won"]))
+
+
+def _blame(error: BaseException) -> str:
+    """The file's field that was being read, and what its parser said."""
+    if error.args == ("val1",):  # a value of the dummy task that the translator gives for a hopeless one
+        return "its pddl_problem (the goal cannot be reached)"
+    frames = traceback.walk_tb(error.__traceback__)
+    in_pddl = any(frame.f_code.co_qualname == "PddlState.__init__" for frame, _ in frames)
+    field = "pddl_domain or pddl_problem" if in_pddl else "grammar"
+    return f"its {field} ({first_line(error):.200})"
 
 
 def _fill_templates_directly(logic: Any) -> None:
