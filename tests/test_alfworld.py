@@ -1,5 +1,6 @@
 """ALFWorld: the data folder, the generated games, and the engine behind the protocol."""
 
+import gc
 import json
 import os
 import random
@@ -139,7 +140,9 @@ def test_an_empty_variable_is_not_taken_for_no_data(monkeypatch):
 
 def test_an_incomplete_folder_is_refused(data):
     write(data, "valid_seen")
-    with pytest.raises(UsageError, match="valid_seen has no solvable game of type look: run alfworld-download"):
+    with pytest.raises(
+        UsageError, match="valid_seen has no solvable game of type look: run alfworld-download"
+    ):
         AlfWorld()
     with pytest.raises(UsageError, match=r"has no games at .*train"):
         AlfWorld(task_types="pick")
@@ -238,6 +241,7 @@ def test_instances_do_not_disturb_each_other_and_leave_their_engine_to_the_next(
     first.close()
     first.close()
     del second  # never closed
+    gc.collect()
     monkeypatch.setattr(engine.Engine, "_load", lambda *_: pytest.fail("the game was loaded again"))
     third, fourth = AlfWorld(), AlfWorld()
     assert third.reset(0, "train") == fourth.reset(0, "train") == opening
@@ -324,22 +328,29 @@ def test_a_game_that_cannot_be_played_is_named(data, field, old, new, message):
         begin()
 
 
-def train(data, algo):
-    """On a folder with one game, as `tiny` takes its vocabulary from 40 tasks and loading each is slow."""
+@pytest.fixture
+def train(data, in_an_empty_folder, monkeypatch):
+    """One game and few turns, as `tiny` takes its vocabulary from 40 whole episodes."""
     playing(data, generated(0, "train", "look"))
-    flags = f"--algo {algo} --env alfworld --max-turns 4 --episodes 2"
-    return run(flags, sizes="--groups 1 --group-size 2 --iterations 1 --eval-trials 0 --log-trials -1")
+    monkeypatch.setattr(AlfWorld, "max_turns", 4)
+    sizes = "--groups 1 --group-size 2 --episodes 2 --iterations 1 --eval-trials 0 --log-trials -1"
+    return lambda algo: run(f"--algo {algo} --env alfworld", sizes=sizes)
 
 
 @pytest.mark.engines
-@pytest.mark.usefixtures("in_an_empty_folder")
-def test_mage_trains(data):
-    out = train(data, "mage")
-    print(read(f"{out}/metrics.jsonl"), [{k: v for k, v in r.items() if "ids" not in k} for r in rows_of(out)][:2])
+def test_mage_trains(train):
+    out = train("mage")
+    (metrics,) = read(f"{out}/metrics.jsonl")
+    assert metrics["trials_by_episode"] == [2, 2]
+    assert metrics["invalid_rate"] == metrics["overflowed_trials"] == 0
+    assert metrics["grad_norm"] > 0
+    assert any(row["action"].startswith("go to") for row in rows_of(out) if row["kind"] == "play")
 
 
 @pytest.mark.engines
-@pytest.mark.usefixtures("in_an_empty_folder")
-def test_stepagent_trains(data):
-    out = train(data, "stepagent-implicit")
-    print(read(f"{out}/metrics.jsonl"), [{k: v for k, v in r.items() if "ids" not in k} for r in rows_of(out)][:2])
+def test_stepagent_trains_on_the_planners_wins(train):
+    out = train("stepagent-implicit")
+    (metrics,) = read(f"{out}/metrics.jsonl")
+    assert metrics["unusable_expert_rows"] == 0
+    assert metrics["grad_norm"] > 0
+    assert sum(row["reward"] for row in rows_of(out) if row["by_expert"]) == 2 * 10

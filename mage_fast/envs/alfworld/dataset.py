@@ -20,7 +20,9 @@ class Dataset:
 
     def __init__(self, folder: str, task_types: tuple[str, ...], test_split: str) -> None:
         if not folder:
-            raise UsageError(f"{DATA_VARIABLE} is empty: name the data's folder, or run unset {DATA_VARIABLE}")
+            raise UsageError(
+                f"{DATA_VARIABLE} is empty: name the data's folder, or run unset {DATA_VARIABLE}"
+            )
         self._root = Path(folder).absolute()
         self._test = _games_of_types(self._root, test_split, task_types)
         self._train = _games_of_types(self._root, "train", task_types)
