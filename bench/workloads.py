@@ -5,25 +5,27 @@ counts are exactly the stated ones, and any sampled reply reads as a valid actio
 """
 
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, replace
 from itertools import count
-from typing import Any
+from typing import Any, TypeAlias, cast
 
 from mage_fast import Split, Step
 from mage_fast.credit.advantages import CreditedRow, assign_credit
+from mage_fast.envs.instances import LocalInstance
 from mage_fast.envs.loading import EnvSpec, Task
 from mage_fast.sampler.requests import Reply, Request
 from mage_fast.settings.config import Config
 from mage_fast.settings.defaults import with_algo_defaults
 from mage_fast.tokens import Tokens
 from mage_fast.trials.chat import ChatFormat
-from mage_fast.trials.play import Asking, play_trial
+from mage_fast.trials.play import play_trial
 from mage_fast.trials.records import Trial
 
 RULES_TOKENS, GROUP_SIZE = 240, 8
 _FIRST_CHARACTER = 0x10000
 _PROMPT_VOCABULARY = 250  # which every model has
+_Trial: TypeAlias = Generator[Request, Reply, Trial]  # which never waits for a worker
 
 
 @dataclass(frozen=True)
@@ -58,11 +60,11 @@ class Workload:
         }
         return with_algo_defaults(Config(**settings | overrides))
 
-    def trials(self) -> Iterator[Asking[Trial]]:
-        env, config = EnvSpec(lambda: _Env(self), self.turns, 1.0, 0.0, 1, {}, (), None), self.config()
+    def trials(self) -> Iterator[_Trial]:
+        env, config = EnvSpec(lambda: LocalInstance(lambda: _Env(self)), self.turns), self.config()
         for group in range(self.groups):
             for seed in range(group * GROUP_SIZE, (group + 1) * GROUP_SIZE):
-                yield self._with_lengths(play_trial(env, _CHAT, config, Task(group, "train"), group, seed))
+                yield self._with_lengths(cast(_Trial, play_trial(env, _CHAT, config, Task(group, "train"), group, seed)))
 
     def made_up_rows(self) -> list[CreditedRow]:
         """The rows of an iteration, with random replies in place of a model's."""
@@ -91,7 +93,7 @@ class Workload:
         """The same kinds of step, for warming up."""
         return replace(self, episodes=min(self.episodes, 2), turns=1, reply=2, reflection=2)
 
-    def _with_lengths(self, trial: Asking[Trial]) -> Asking[Trial]:
+    def _with_lengths(self, trial: _Trial) -> _Trial:
         """The product has one limit for replies and reflections."""
         try:
             request = next(trial)

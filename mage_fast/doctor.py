@@ -1,9 +1,12 @@
-"""Prints versions and back ends, and checks each kernel against its reference. Status 1 if one fails."""
+"""Checks each kernel against its reference, or with --env an environment. Status 1 if a check fails."""
 
 import sys
 from collections.abc import Sequence
+from contextlib import closing
 from typing import TYPE_CHECKING, get_args
 
+from mage_fast.envs.examination import examine
+from mage_fast.envs.loading import load_env
 from mage_fast.errors import run_command
 from mage_fast.runs.folder import library_versions
 from mage_fast.settings.config import Config
@@ -12,12 +15,33 @@ from mage_fast.settings.flags import FlagParser
 if TYPE_CHECKING:
     from mage_kernels.self_check import Workload
 
+_ENV_SETTINGS = ("env", "env_option", "env_workers", "env_timeout")
+_OTHER_HASH_SEED = 271828
+
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = FlagParser("python -m mage_fast.doctor [flags]", __doc__)
-    parser.add_settings(["device", "precision"])
-    config = Config(**parser.read(argv)[0])
+    parser.add_settings(["device", "precision", *_ENV_SETTINGS])
+    flags = parser.read(argv)[0]
+    check = _check_env if flags.keys() & _ENV_SETTINGS else _check_machine
+    if not check(Config(**flags)):
+        sys.exit(1)
 
+
+def _check_env(config: Config) -> bool:
+    env = load_env(config.env, config.env_option, config.env_workers, config.env_timeout)
+    elsewhere = load_env(config.env, config.env_option, 1, config.env_timeout, hash_seed=_OTHER_HASH_SEED)
+    if env.caveat:
+        print(env.caveat)
+    all_passed = True
+    with closing(env), closing(elsewhere):
+        for check, passed, detail, trace in examine(env, elsewhere):
+            print(f"{check:<15}{'ok' if passed else 'FAILED':<8}{detail}\n{trace}".rstrip(), flush=True)
+            all_passed &= passed
+    return all_passed
+
+
+def _check_machine(config: Config) -> bool:
     from mage_fast.model.device import choose_device, choose_dtype, unavailable_as_mistake
     from mage_kernels.selection import choose_kernels, describe
     from mage_kernels.self_check import Workload
@@ -28,13 +52,12 @@ def main(argv: Sequence[str] | None = None) -> None:
         print(f"{name:<14}{version}")
     print()
     with unavailable_as_mistake():
-        all_passed = _check_all(workload)
+        all_passed = _check_kernels(workload)
         print(f"\nauto takes {describe(choose_kernels('auto', 'auto', workload).kernels, device)}")
-    if not all_passed:
-        sys.exit(1)
+    return all_passed
 
 
-def _check_all(workload: "Workload") -> bool:
+def _check_kernels(workload: "Workload") -> bool:
     from mage_kernels.backend import BY_BACKEND, Library
     from mage_kernels.selection import checked, why_absent
     from mage_kernels.self_check import CHECKS

@@ -24,6 +24,8 @@ def run_command(command: Callable[[], None]) -> None:
     try:
         command()
     except UsageError as error:
+        for note in getattr(error, "__notes__", ()):  # the traceback of a user's environment
+            print(note, file=sys.stderr)
         print("error:", " ".join(str(error).split()), file=sys.stderr)
         sys.exit(2)
     except KeyboardInterrupt as stop:

@@ -1,4 +1,5 @@
 from collections import Counter
+from dataclasses import asdict
 from fractions import Fraction
 from itertools import product
 from statistics import fmean
@@ -84,9 +85,9 @@ def test_nothing_beats_nash_unless_the_cards_stay():
 
 def test_always_betting_loses_a_ninth_while_winning_most_often():
     spec = load_env("kuhn", {})
-    env = spec.make()
+    env = KuhnPoker()
     ends = [
-        play_hand(env, task.start(env), ["BET"])[-1] for task in evaluation_tasks(spec, spec.population, 36)
+        play_hand(env, env.reset(**asdict(task)), ["BET"])[-1] for task in evaluation_tasks(spec, spec.population, 36)
     ]
     assert fmean(end.reward for end in ends) == pytest.approx(-1 / 9)
     assert fmean(end.success for end in ends) == pytest.approx(7 / 12)

@@ -1,53 +1,112 @@
-"""A user's environment: the manual's example, and the mistakes that are easy to make in it."""
+"""A user's environment: the shipped example, its page, and the mistakes that are easy to make in it."""
 
-import json
 import re
+import shlex
+import shutil
+from importlib import import_module
 from pathlib import Path
 
 import pytest
 
-from mage_fast import train
+from mage_fast import doctor
 from mage_fast.errors import UsageError
+from running import read, run
 
-MANUAL = (Path(__file__).parents[1] / "docs/environments.md").read_text()
-(EXAMPLE,) = re.findall(r"```python\n(.*?)```", MANUAL, re.DOTALL)
-RULES = 'rules = "One door hides a prize."'
-
-
-def train_on(source, folder, flags):
-    (folder / "doors.py").write_text(source)
-    train.main(["--env", f"{folder}/doors.py:Doors", "--out", f"{folder}/run", *flags.split()])
-    return json.loads((folder / "run/eval.json").read_text())
+pytestmark = pytest.mark.usefixtures("in_an_empty_folder")
+ROOT = Path(__file__).parents[1]
+EXAMPLE, PAGE = (ROOT / "examples/doors.py").read_text(), (ROOT / "docs/own-environment.md").read_text()
+TURNS, DRAW = "max_turns = 1", "random.Random(seed).choice(self.doors)"
+RESTART = '"""Starts the next episode of the same task."""'
 
 
-def test_the_example_learns_to_find_the_prize(tmp_path):
-    results = train_on(EXAMPLE, tmp_path, "--env-option doors=2")
-    first, _, last = results["return_by_episode"]
+def edited(*changes):
+    source = EXAMPLE
+    for right, wrong in zip(changes[::2], changes[1::2], strict=True):
+        assert source.count(right) == 1
+        source = source.replace(right, wrong)
+    Path("doors.py").write_text(source)
+    return "--env doors.py:Doors"
+
+
+def test_the_page_shows_the_example_and_its_commands_work(capsys):
+    assert re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL) == [EXAMPLE]
+    shutil.copytree(ROOT / "examples", "examples")
+    commands = re.findall(r"^    python -m (mage_fast\.\w+) (.*)", PAGE, re.MULTILINE)
+    for module, flags in commands:
+        import_module(module).main([*shlex.split(flags), "--device", "cpu"])
+    assert capsys.readouterr().out.count(" ok ") == 7
+
+    first, _, last = read("runs/doors/eval.json")["return_by_episode"]
     assert first < 0.65 < 0.95 < last
 
 
-def test_a_class_may_take_any_option(tmp_path):
-    source = EXAMPLE.replace("doors: int = 3", "doors: int = 3, **more")
-    assert train_on(source, tmp_path, "--env-option colour=red --iterations 1")["trials"] == 128
+def test_a_class_may_take_any_option():
+    flags = edited("doors: int = 3", "doors: int = 3, **more")
+    assert read(run(f"{flags} --env-option colour=red") + "/config.json")["env_option"] == {"colour": "red"}
+
+
+def test_a_file_runs_in_workers_too():
+    assert read(run(f"{edited()} --env-workers 2") + "/metrics.jsonl")[-1]["trials"] == 8
 
 
 @pytest.mark.parametrize(
     ("right", "wrong", "cause"),
     [
-        ("legal_actions=self.doors", 'legal_actions=("left")', "tuple of strings"),
-        ("legal_actions=self.doors", "legal_actions=(0, 1)", "tuple of strings"),
+        ('.", legal_actions=self.doors', '.", legal_actions=("left")', "tuple of strings"),
+        ('.", legal_actions=self.doors', '.", legal_actions=(0, 1)', "tuple of strings"),
         ("reward=float(won)", "reward=None", "reward of None"),
         ("reward=float(won)", 'reward=float("nan")', "reward of nan"),
         ("return self.restart()", 'return "Pick."', "must return a mage_fast.Step"),
-        ('Step("Pick a door."', "Step(None", "must be strings"),
+        ('"A prize!" if won else "Empty."', "None", "must be strings"),
         ("seed: int, split: Split", "seed", "reset(self, seed, split)"),
-        (RULES, f"{RULES}; population = dict(a=1)", "reset(self, seed, split, opponent, seat)"),
-        (RULES, f"{RULES}; population = ['a']", "population must be a dict"),
-        (RULES, f"{RULES}; max_turns = None", "max_turns must be a positive integer"),
-        (RULES, "def rules(self): ...", "rules must be a string"),
+        (TURNS, "population = dict(a=1)", "reset(self, seed, split, opponent, seat)"),
+        (TURNS, "population = ['a']", "population must be a dict"),
+        (TURNS, "max_turns = None", "max_turns must be a positive integer"),
+        (TURNS, "workers = -1", "workers must be 0 or a positive integer"),
+        (TURNS, "def rules(self): ...", "rules must be a string"),
+        ("doors: int = 3", "doors: int = 1", "doors must be at least 2"),
     ],
 )
-def test_a_mistake_is_named(tmp_path, right, wrong, cause):
-    assert right in EXAMPLE
+def test_a_mistake_is_named(right, wrong, cause):
     with pytest.raises(UsageError, match=re.escape(cause)):
-        train_on(EXAMPLE.replace(right, wrong), tmp_path, "--iterations 1")
+        run(edited(right, wrong))
+
+
+@pytest.mark.parametrize(
+    ("changes", "check", "cause"),
+    [
+        ((DRAW, "random.choice(self.doors)"), "same seed", "from its seed alone"),
+        ((DRAW, "self.doors[0]"), "other seeds", "ignore its seed"),
+        ((DRAW, "random.Random(0).choice(self.doors)"), "other seeds", "ignore its seed"),
+        (
+            (
+                *(f"self.prize = {DRAW}", "self.rng = random.Random(seed)"),
+                *(RESTART, "self.prize = self.rng.choice(self.doors)"),
+            ),
+            "restart",
+            "restart must keep the task",
+        ),
+        (("reward=float(won)", 'reward=float("inf") if won else 0.0'), "steps", "reward of inf"),
+        (("reward=float(won)", "reward=1 / (not won)"), "steps", "doors.py"),
+        ((DRAW, "self.doors[hash(str(seed)) % 3]"), "other process", "hash()"),
+        ((f"self.prize = {DRAW}", f"type(self).prize = {DRAW}"), "side by side", "disturb each other"),
+        (("return self.prize", "return 'left'"), "expert", "'left' was refused"),
+    ],
+)
+def test_the_doctor_finds_a_mistake(changes, check, cause, capsys):
+    with pytest.raises(SystemExit, match="1"):
+        doctor.main(edited(*changes).split())
+    printed = capsys.readouterr().out
+    assert re.findall(r"^(.*?) +FAILED", printed, re.MULTILINE) == [check]
+    assert cause in printed
+
+
+def test_the_doctor_names_a_missing_method():
+    with pytest.raises(UsageError, match="has no restart"):
+        doctor.main(edited("def restart", "def begin").split())
+
+
+@pytest.mark.parametrize("env", ["kuhn", "tictactoe", "sokoban", "minesweeper"])
+def test_the_doctor_passes_the_games(env, capsys):
+    doctor.main(["--env", env])
+    assert capsys.readouterr().out.count(" ok ") >= 6

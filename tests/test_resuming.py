@@ -122,7 +122,7 @@ def test_an_environments_fault_loses_no_finished_iteration(monkeypatch):
     monkeypatch.setattr(
         Doors, "step", lambda *given: 1 / 0 if os.path.exists("run/metrics.jsonl") else step(*given)
     )
-    with pytest.raises(ZeroDivisionError):
+    with pytest.raises(UsageError, match=r"8 of 8 trials failed: .* step raised ZeroDivisionError"):
         run("--env toy_envs:Doors")
     assert saved() == [1]
 

@@ -19,7 +19,7 @@ def choose_algorithm(agent: Agent, conversations: Sequence[Conversation]) -> Alg
     if conversations:
         expert = file_expert(conversations, agent.chat, config)
     else:
-        expert = env_expert(agent.env, agent.chat, config)
+        expert = env_expert(agent.env, agent.chat, config, agent.failures)
     if config.algo == "sft":
         return Imitation(agent, expert, Supervised(policy, config), samples=0)
     student = ImplicitReward if config.algo == "stepagent-implicit" else InverseReward

@@ -2,7 +2,8 @@
 
 import inspect
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 from mage_fast.envs.protocol import Step
@@ -17,7 +18,7 @@ def check_env(env: Any, name: str) -> None:
             raise UsageError(f"environment {name}: {attribute} must be {expected}, got {value!r:.80}")
     seating = ("opponent", "seat") if getattr(env, "population", None) else ()
     calls = {"reset": (("seed", "split"), seating), "restart": ((), ()), "step": (("action",), ())}
-    calls |= {method: ((), ()) for method in ("expert_action", "expert_note") if hasattr(env, method)}
+    calls |= {method: ((), ()) for method in ("expert_action", "expert_note", "close") if hasattr(env, method)}
     for method, (positional, keywords) in calls.items():
         try:
             inspect.signature(getattr(env, method)).bind(*positional, **dict.fromkeys(keywords))
@@ -36,6 +37,35 @@ def check_step(step: object) -> Step:
     if step.legal_actions is not None and not _is_strings(step.legal_actions):
         raise UsageError(f"legal_actions must be a tuple of strings, got {step.legal_actions!r:.80}")
     return step
+
+
+def _check_text(what: str, text: object) -> str:
+    if not isinstance(text, str):
+        raise UsageError(f"the environment's {what} must be a string, got {text!r:.80}")
+    return text
+
+
+RESULT_CHECKS: dict[str, Callable[[object], object]] = {
+    **dict.fromkeys(("reset", "restart", "step"), check_step),
+    **{name: partial(_check_text, name) for name in ("rules", "expert_action", "expert_note")},
+}
+
+
+def plain(result: Any) -> Any:
+    """In built-in types: the trainer could not unpickle a class from the user's file, such as an enum."""
+    if not isinstance(result, Step):
+        return str.__str__(result) if isinstance(result, str) else result
+    return Step(
+        plain(result.text),
+        float(result.reward),
+        bool(result.done),
+        bool(result.success),
+        bool(result.valid),
+        None if result.anchor is None else plain(str(result.anchor)),
+        None if result.legal_actions is None else tuple(map(plain, result.legal_actions)),
+        plain(result.hint),
+        plain(result.task),
+    )
 
 
 def _is_finite(value: Any) -> bool:
@@ -64,6 +94,8 @@ def _is_options(value: object) -> bool:
 
 _ATTRIBUTES = {
     "rules": (lambda value: isinstance(value, str), "a string"),
+    "caveat": (lambda value: isinstance(value, str), "a string"),
+    "workers": (lambda value: isinstance(value, int) and value >= 0, "0 or a positive integer"),
     "max_turns": (_is_count, "a positive integer"),
     "cases": (_is_count, "a positive integer"),
     "reward_scale": (_is_finite, "a finite number"),

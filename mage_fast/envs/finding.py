@@ -26,7 +26,7 @@ ADAPTERS = {
     "gem": "mage_fast.envs.gym:Gem",
     "gym": "mage_fast.envs.gym:Gym",
 }
-_OTHER_FORMS = ("openspiel:GAME", "gem:ID", "gym:module:Class", "module:Class", "file.py:Class")
+OTHER_FORMS = ("openspiel:GAME", "gem:ID", "gym:module:Class", "module:Class", "file.py:Class")
 
 
 def env_factory(name: str, options: Mapping[str, object]) -> Callable[[], Any]:
@@ -42,7 +42,7 @@ def find_class(name: str) -> Any:
     """Reads `module:Class` or `file.py:Class`."""
     source, _, class_name = name.rpartition(":")
     if not source:
-        raise unknown_name("environment", name, [*BUILT_IN, *_OTHER_FORMS])
+        raise unknown_name("environment", name, [*BUILT_IN, *OTHER_FORMS])
     is_file = source.endswith(".py")
     if is_file and not Path(source).is_file():
         raise UsageError(f"environment {name}: there is no file {source}")

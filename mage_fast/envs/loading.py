@@ -1,15 +1,22 @@
 """From `--env` and its options to a source of environments."""
 
-import random
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
-from mage_fast.envs.checks import check_env, check_step
+from mage_fast.envs.checks import check_env
 from mage_fast.envs.finding import env_factory
+from mage_fast.envs.instances import Instance, LocalInstance
+from mage_fast.envs.pool import WorkerPool
 from mage_fast.envs.population import whole_shares
-from mage_fast.envs.protocol import Env, Split, Step
+from mage_fast.envs.protocol import Split, Step
 from mage_fast.errors import UsageError, first_line
+from mage_fast.settings.config import Config
+from mage_fast.waiting import Wait, Waiting, run_together
+
+Asked = TypeVar("Asked")
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -19,76 +26,96 @@ class Task:
     opponent: str | None = None  # None, like the seat, in a game for one
     seat: int | None = None
 
-    def start(self, env: Any) -> Step:
-        if self.opponent is None:
-            return check_step(env.reset(self.seed, self.split))
-        return check_step(env.reset(self.seed, self.split, opponent=self.opponent, seat=self.seat))
+    def start(self, instance: Instance) -> Waiting[Step]:
+        seating = {} if self.opponent is None else {"opponent": self.opponent, "seat": self.seat}
+        return instance.call("reset", self.seed, self.split, **seating)
 
 
 @dataclass(frozen=True)
 class EnvSpec:
-    """An environment's factory, with its optional attributes filled in."""
+    """A source of an environment's instances, and its optional attributes. docs/own-environment.md."""
 
-    make: Callable[[], Env]
-    max_turns: int
-    reward_scale: float
-    timeout_reward: float
-    cases: int  # `seed % cases` picks among this many tasks, which are then dealt evenly
-    population: dict[str, float]
-    held_out: tuple[str, ...]
-    ceilings: Callable[[dict[str, float], int], dict[str, float]] | None
+    new_instance: Callable[[], Instance]
+    max_turns: int = 10
+    reward_scale: float = 1.0
+    timeout_reward: float = 0.0
+    cases: int = 1  # `seed % cases` picks among this many tasks, which are then dealt evenly
+    population: dict[str, float] = field(default_factory=dict)
+    held_out: tuple[str, ...] = ()
+    ceilings: Callable[[dict[str, float], int], dict[str, float]] | None = None
     choice_options: dict[str, object] = field(default_factory=dict)
+    caveat: str = ""
+    workers: int = 0  # that it asks for, whatever the run gives it
+    has_expert: bool = False
+    has_expert_notes: bool = False
     variants: dict[str, "EnvSpec"] = field(default_factory=dict)  # for evaluation, by their options
+    pool: WorkerPool | None = None  # shared with the variants
 
-    def any_task(self, seed: int = 0) -> Task:
-        if not self.population:
-            return Task(seed, "train")
-        return Task(seed, "train", list(self.population)[seed // 2 % len(self.population)], seed % 2)
+    def using(
+        self, use: Callable[[Instance], Generator[Asked, Any, Result]]
+    ) -> Generator[Asked | Wait, Any, Result]:
+        """Lends `use` a new instance."""
+        instance = self.new_instance()
+        try:
+            yield from instance.call("__init__")
+            result = yield from use(instance)
+            yield from instance.call("close")
+        finally:
+            instance.release()
+        return result
 
-    def offers_legal_actions(self) -> bool:
-        return self.any_task().start(self.make()).legal_actions is not None
+    def run(self, jobs: Iterable[Waiting[Result]]) -> list[Result]:
+        """For jobs that each use one instance, and no model."""
+        return run_together(jobs, self.pool.size if self.pool else 1)
 
-    def sample_text(self, episodes: int = 40) -> Iterator[str]:
-        """What the environment says under random play."""
-        rng, env = random.Random(0), self.make()
-        yield env.rules
-        for seed in range(episodes):
-            step = self.any_task(seed).start(env)
-            for _ in range(self.max_turns):
-                yield from (step.text, step.hint, step.task, *(step.legal_actions or ()))
-                if step.done or not step.legal_actions:
-                    break
-                step = check_step(env.step(rng.choice(step.legal_actions)))
-            if hasattr(env, "expert_note"):
-                yield str(env.expert_note())
-
-
-def load_env(name: str, options: Mapping[str, object]) -> EnvSpec:
-    return _specify(name, options, with_variants=True)
+    def close(self) -> None:
+        """Ends the workers. Later use starts new ones."""
+        if self.pool:
+            self.pool.close()
 
 
-def _specify(name: str, options: Mapping[str, object], with_variants: bool) -> EnvSpec:
+_PLAIN_ATTRIBUTES = ("max_turns", "reward_scale", "timeout_reward", "cases", "ceilings", "caveat", "workers")
+
+
+def load_env(
+    name: str, options: Mapping[str, object], workers: int | None = None, timeout: float = Config.env_timeout, hash_seed: int = 0
+) -> EnvSpec:
+    """Makes one instance in this process, to read its attributes. None workers are those that it asks for."""
+    attributes, changes = _read_attributes(name, options)
+    size = attributes.get("workers", 0) if workers is None else workers
+    if size and "__main__" in name.split(":"):
+        raise UsageError(f"a worker cannot import {name}: name its file, or set --env-workers 0")
+    pool = WorkerPool(size, timeout, hash_seed) if size else None
+
+    def source(chosen: Mapping[str, object]) -> Callable[[], Instance]:
+        return partial(pool.instance, name, chosen) if pool else partial(LocalInstance, env_factory(name, chosen))
+
+    variants = {}
+    for changed in changes:
+        label, chosen = ", ".join(f"{key}={value}" for key, value in changed.items()), {**options, **changed}
+        variants[label] = EnvSpec(source(chosen), **_read_attributes(name, chosen)[0], pool=pool)
+    return EnvSpec(source(options), **attributes, variants=variants, pool=pool)
+
+
+def _read_attributes(name: str, options: Mapping[str, object]) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+    """Also returns the options that each variant changes."""
     make = env_factory(name, options)
     try:
         env = make()
     except (TypeError, ValueError) as error:
         raise UsageError(f"cannot create environment {name}: {first_line(error)}") from error
-    check_env(env, name)
-    population = dict(getattr(env, "population", {}))
-    whole_shares(population)  # refuses a bad weight before a model is loaded
-    variants = {
-        ", ".join(f"{key}={value}" for key, value in changes.items()): {**options, **changes}
-        for changes in (getattr(env, "variants", ()) if with_variants else ())
-    }
-    return EnvSpec(
-        make,
-        max_turns=getattr(env, "max_turns", 10),
-        reward_scale=getattr(env, "reward_scale", 1.0),
-        timeout_reward=getattr(env, "timeout_reward", 0.0),
-        cases=getattr(env, "cases", 1),
-        population=population,
-        held_out=tuple(getattr(env, "held_out", ())),
-        ceilings=getattr(env, "ceilings", None),
-        choice_options=dict(getattr(env, "choice_options", {})),
-        variants={label: _specify(name, changed, False) for label, changed in variants.items()},
-    )
+    instance = LocalInstance(lambda: env)
+    instance.call_now("__init__")
+    try:
+        check_env(env, name)
+        attributes = {key: getattr(env, key) for key in _PLAIN_ATTRIBUTES if hasattr(env, key)} | {
+            "population": dict(getattr(env, "population", {})),
+            "held_out": tuple(getattr(env, "held_out", ())),
+            "choice_options": dict(getattr(env, "choice_options", {})),
+            "has_expert": hasattr(env, "expert_action"),
+            "has_expert_notes": hasattr(env, "expert_note"),
+        }
+        whole_shares(attributes["population"])  # refuses a bad weight before a model is loaded
+        return attributes, list(getattr(env, "variants", ()))
+    finally:
+        instance.release()  # a `close` that counts on a `reset` may fail here, and that is no fault

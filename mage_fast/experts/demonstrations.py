@@ -3,10 +3,12 @@
 import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
-from typing import Any, TypeAlias
+from functools import lru_cache, partial
+from typing import TypeAlias
 
 from mage_fast import ranks
+from mage_fast.envs.failures import EnvFailure, FailureLog, or_failure
+from mage_fast.envs.instances import Instance
 from mage_fast.envs.loading import EnvSpec, Task
 from mage_fast.errors import UsageError
 from mage_fast.experts.messages import Conversation
@@ -17,10 +19,11 @@ from mage_fast.trials import wording
 from mage_fast.trials.chat import ChatFormat
 from mage_fast.trials.context import Context
 from mage_fast.trials.parsing import THINK_OPEN, last_tagged
-from mage_fast.trials.play import play_trial
+from mage_fast.trials.play import Player
 from mage_fast.trials.records import Row
 from mage_fast.trials.tasks import training_tasks
-from mage_fast.trials.written import answer_all, written_choice, written_text
+from mage_fast.trials.written import answered, written_choice, written_text
+from mage_fast.waiting import Waiting
 
 
 @dataclass(frozen=True)
@@ -31,15 +34,18 @@ class Demonstration:
     overflowed: bool = False
 
 
-Expert: TypeAlias = Callable[[int], list[Demonstration]]  # an iteration's, one for each group
+Expert: TypeAlias = Callable[[int], list[Demonstration]]  # an iteration's, one for each group that did not fail
 
 
-def env_expert(env: EnvSpec, chat: ChatFormat, config: Config) -> Expert:
+def env_expert(env: EnvSpec, chat: ChatFormat, config: Config, failures: FailureLog) -> Expert:
     """Plays the tasks that a run from rewards would train on."""
+
+    def play(tasks: Sequence[Task]) -> list[Demonstration | EnvFailure]:
+        return env.run(or_failure(env.using(partial(_demonstrate, env, chat, config, task))) for task in tasks)
 
     def demonstrations(iteration: int) -> list[Demonstration]:
         tasks = training_tasks(env, config.seed, iteration, config.groups)
-        return ranks.share_out(tasks, lambda own: [_demonstrate(env, chat, config, task) for task in own])
+        return failures.survivors(ranks.share_out(tasks, play))
 
     return demonstrations
 
@@ -61,23 +67,20 @@ def file_expert(conversations: Sequence[Conversation], chat: ChatFormat, config:
     return demonstrations
 
 
-def _demonstrate(env: EnvSpec, chat: ChatFormat, config: Config, task: Task) -> Demonstration:
-    game: Any = env.make()
+def _demonstrate(env: EnvSpec, chat: ChatFormat, config: Config, task: Task, instance: Instance) -> Waiting[Demonstration]:
     requests = []
 
-    def answer(request: Request) -> Reply:
+    def answer(request: Request) -> Waiting[Reply]:
         requests.append(request)
-        text = game.expert_note() if request.is_reflection else game.expert_action()
-        if not isinstance(text, str):
-            raise UsageError(f"the environment's expert must answer with a string, got {text!r:.80}")
+        text = yield from instance.call("expert_note" if request.is_reflection else "expert_action")
         if request.choices is None:
             tagged = wording.tagged_remark if request.is_reflection else wording.tagged_action
             return written_text(chat, request, tagged(text) if config.actions == "text" else text)
         if reply := written_choice(chat, request.choices, text):
             return reply
-        raise UsageError(f"the environment's expert chose {text!r:.80}, which is not a legal action")
+        raise EnvFailure(f"the environment's expert must choose a legal action, got {text!r:.80}")
 
-    trial = answer_all(play_trial(replace(env, make=lambda: game), chat, config, task, 0, 0), answer)
+    trial = yield from answered(Player(env, instance, chat, config, 0).play(task, 0), answer)
     steps = tuple(
         (request, replace(row, by_expert=True))
         for request, row in zip(requests, trial.rows, strict=True)

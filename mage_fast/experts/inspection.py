@@ -7,10 +7,9 @@ from itertools import chain, islice
 from mage_fast import ranks
 from mage_fast.experts.demonstrations import Demonstration
 from mage_fast.runs.agent import Agent
-from mage_fast.sampler.requests import Request, Sampling, StopReason
+from mage_fast.sampler.requests import Asking, Request, Sampling, StopReason
 from mage_fast.seeds import derive_seed
 from mage_fast.trials.parsing import THINK_CLOSE, THINK_OPEN, last_tagged
-from mage_fast.trials.play import Asking
 from mage_fast.trials.records import Episode, Row, Trial
 
 

@@ -48,8 +48,10 @@ def _overview(run: StoredRun) -> dict[str, str]:
 
     results, flat, distinct = run.evaluation, total("flat_tokens"), total("unique_tokens")
     minutes, seconds = divmod(round(total("rollout_seconds", "update_seconds")), 60)
+    caveat = next((line["caveat"] for line in [*run.metrics, results or {}] if line.get("caveat")), "")
     return {
-        **{name: str(run.settings.get(name, "-")) for name in ("algo", "model", "env")},
+        **{name: str(run.settings.get(name, "-")) for name in ("algo", "model")},
+        "env": str(run.settings.get("env", "-")) + (f" ({caveat})" if caveat else ""),
         "iterations": f"{len(run.metrics)} of {run.settings.get('iterations', '?')}",
         "training time": f"{minutes // 60}:{minutes % 60:02}:{seconds:02}",
         "tokens saved": f"{1 - distinct / flat:.1%}" if flat else "-",

@@ -6,13 +6,15 @@ from functools import partial
 from itertools import chain
 
 from mage_fast import ranks
+from mage_fast.envs.failures import EnvFailure, FailureLog, or_failure
 from mage_fast.envs.loading import EnvSpec, Task
+from mage_fast.envs.probing import sample_text
 from mage_fast.errors import UsageError
 from mage_fast.model.check import probe_attention
 from mage_fast.model.device import choose_device, choose_dtype, unavailable_as_mistake
 from mage_fast.model.loading import LoadedModel, ModelSource, find_model, load_model
 from mage_fast.model.policy import Policy
-from mage_fast.sampler.engine import Sampler
+from mage_fast.sampler.engine import MAX_LIVE_TRIALS, Sampler
 from mage_fast.sampler.graphs import CudaRecorder
 from mage_fast.sampler.requests import Sampling
 from mage_fast.seeds import derive_seed
@@ -33,6 +35,7 @@ class Agent:
     model: LoadedModel
     chat: ChatFormat
     sampler: Sampler
+    failures: FailureLog
 
     def play(
         self,
@@ -42,18 +45,20 @@ class Agent:
         on_trial_end: Callable[[], None] = lambda: None,
         withheld: Withheld = None,
     ) -> list[Trial]:
+        """Leaves out the trials whose environment failed."""
         seed = partial(derive_seed, self.config.seed, occasion)
+        at_once = self.env.pool.size if self.env.pool else MAX_LIVE_TRIALS
 
-        def play_groups(numbers: Sequence[int]) -> list[list[Trial]]:
+        def play_groups(numbers: Sequence[int]) -> list[list[Trial | EnvFailure]]:
             trials = (
                 play_trial(self.env, self.chat, self.config, task, group, seed(group, trial), withheld)
                 for group in numbers
                 for trial, task in enumerate(groups[group])
             )
-            played = iter(self.sampler.run(trials, sampling, on_trial_end))
+            played = iter(self.sampler.run(map(or_failure, trials), sampling, on_trial_end, at_once))
             return [[next(played) for _ in groups[group]] for group in numbers]
 
-        return list(chain.from_iterable(ranks.share_out(range(len(groups)), play_groups)))
+        return self.failures.survivors([*chain.from_iterable(ranks.share_out(range(len(groups)), play_groups))])
 
     def ceilings(self, population: dict[str, float]) -> dict[str, float]:
         """They are for the last episode, which a trial that stops at a win may never play."""
@@ -78,14 +83,14 @@ def load_agent(
     model = load_model(source, config.seed, config.max_context_tokens, device, config.lora_rank)
     choose_policy_kernels(model.policy, config, warn)
     sampler = start_sampler(model.policy, config, chat.stop_ids, warn)
-    return Agent(config, env, model, chat, sampler)
+    return Agent(config, env, model, chat, sampler, FailureLog(warn))
 
 
 def prepare_chat(
     config: Config, env: EnvSpec, more_text: Iterable[str] = ()
 ) -> tuple[Config, ModelSource, ChatFormat]:
     """All that comes before the weights. `more_text` adds to the words that `tiny` knows."""
-    source = find_model(config.model, chain(wording.all_text(), env.sample_text(), more_text))
+    source = find_model(config.model, chain(wording.all_text(), sample_text(env), more_text))
     config = with_model_defaults(config, source.facts)
 
     if config.prompt_format == "chat":

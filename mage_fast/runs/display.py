@@ -76,10 +76,13 @@ class Display:
         self.say(f"Model    {config.model} ({size:,.1f}M parameters{adapters}) on {place}")
         episodes = "1 episode" if config.episodes == 1 else f"{config.episodes} episodes"
         trial = f"{episodes}, memory {config.memory}, {config.actions} actions"
+        workers = f", in up to {config.env_workers} worker processes" if config.env_workers else ""
         if config.expert != ENV_EXPERT:
             self.say(f"Expert   {config.expert}")
         if config.expert == ENV_EXPERT or config.eval_trials:
-            self.say(f"Task     {config.env}: {trial}")
+            self.say(f"Task     {config.env}: {trial}" + workers)
+            if agent.env.caveat:
+                self.say(f"Caveat   {agent.env.caveat}")
         self.say(f"Kernels  {describe(policy.kernels, policy.device)}")
         if out is not None:
             self.say(f"Folder   {out}")
@@ -111,6 +114,7 @@ class Display:
             f"entropy {metrics['entropy']:.2f}  "
             f"tokens {metrics['unique_tokens']:,} of {metrics['flat_tokens']:,}  {minutes}:{seconds:02} left"
             + ("  warm-up" if metrics["warm_up"] else "")
+            + (f"  {metrics['failed_trials']} failed" if metrics["failed_trials"] else "")
         )
 
     def evaluation(self, results: dict[str, Any]) -> None:

@@ -21,7 +21,7 @@ _DIVERSITY_SAMPLES = 8  # of each task
 def evaluate(agent: Agent, display: Display) -> dict[str, Any]:
     """Returns the content of eval.json."""
     agent = replace(agent, config=replace(agent.config, episodes=agent.config.eval_episodes))
-    env = agent.env
+    env, failed_before = agent.env, agent.failures.count
 
     def line(player: Agent, name: str, population: dict[str, float]) -> dict[str, Any]:
         return _describe(player, _play(player, display, name, population), population)
@@ -42,6 +42,8 @@ def evaluate(agent: Agent, display: Display) -> dict[str, Any]:
             },
             "without": _controls(agent, display, trials),
             "diversity": _diversity(agent, display),
+            "failed_trials": agent.failures.count - failed_before,
+            "caveat": env.caveat,
         }
 
 

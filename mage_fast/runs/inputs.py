@@ -18,6 +18,7 @@ def run_inputs(agent: Agent) -> dict[str, Any]:
     words = json.dumps(agent.model.tokenizer.get_vocab(), sort_keys=True).encode()
     population = {name: float(weight) for name, weight in agent.env.population.items()}
     inputs |= {"population": population, "vocabulary": hashlib.sha256(words).hexdigest()}
+    inputs["environment's caveat"] = agent.env.caveat  # generated data and real data must not mix
     if policy.frozen:  # a checkpoint then holds only the adapters
         digest = hashlib.sha256()
         for name in sorted(policy.frozen):

@@ -4,7 +4,7 @@ torch and transformers are imported late: they take seconds, and a wrong setting
 """
 
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -37,7 +37,8 @@ if TYPE_CHECKING:
     from mage_fast.runs.display import Display
 
 _TASK_SETTINGS = (
-    *("env", "env_option", "memory", "actions", "prompt_format", "thinking", "keep_reasoning"),
+    *("env", "env_option", "env_workers", "env_timeout"),
+    *("memory", "actions", "prompt_format", "thinking", "keep_reasoning"),
     *("stop_on_success", "max_turns", "max_reply_tokens", "max_context_tokens", "seed"),
     *("eval_trials", "eval_episodes", "eval_temperature", "eval_top_p", "eval_top_k"),
 )
@@ -67,13 +68,15 @@ class PlannedRun:
                     raise
         self._config, self._env = resolve_env(config)
         self._unused = sorted(flags.keys() & unused_settings(self._config))
+        self._times_nothing = "env_timeout" in flags and not self._config.env_workers
         self._conversations = [] if config.expert == ENV_EXPERT else read_conversations(Path(config.expert))
         self._texts = [text for conversation in self._conversations for text in conversation.texts()]
 
     def describe(self) -> str:
         from mage_fast.runs.dry_run import describe_run
 
-        return describe_run(self._config, self._env, self._texts)
+        with closing(self._env):
+            return describe_run(self._config, self._env, self._texts)
 
     def train(self) -> Path:
         check_available(self._config.out, self._resumes)
@@ -84,6 +87,8 @@ class PlannedRun:
         with _started(self._config, self._env, self._texts) as (agent, display):
             for name in self._unused:
                 display.warn_once(f"{flag(name)} has no effect on this run of --algo {self._config.algo}")
+            if self._times_nothing:
+                display.warn_once("--env-timeout has no effect without --env-workers")
             algorithm = choose_algorithm(agent, self._conversations)
             with open_run(agent.config, self._defaulted, self._resumes) as folder:
                 train(agent, algorithm, folder, display)
@@ -123,9 +128,10 @@ def _started(config: Config, env: EnvSpec, texts: Sequence[str] = ()) -> Iterato
     from mage_fast.runs.display import Display
 
     display = Display()
-    agent = load_agent(config, env, display.warn_of_own, texts)
-    with ranks.joined(agent.model.policy.device):
-        yield agent, display
+    with closing(env):
+        agent = load_agent(config, env, display.warn_of_own, texts)
+        with ranks.joined(agent.model.policy.device):
+            yield agent, display
 
 
 def _stored_settings(source: str, flags: dict[str, Any]) -> dict[str, Any]:
@@ -139,6 +145,7 @@ def _stored_settings(source: str, flags: dict[str, Any]) -> dict[str, Any]:
     kept = {name: stored[name] for name in _TASK_SETTINGS if name in stored}
     if not kept.get("eval_trials"):
         kept.pop("eval_trials", None)
-    if flags.get("env", kept.get("env")) != kept.get("env") or "max_turns" in defaulted:
-        kept.pop("max_turns", None)  # another environment, mode or option brings its own
+    for name in ("max_turns", "env_workers"):  # another environment, mode or option brings its own
+        if flags.get("env", kept.get("env")) != kept.get("env") or name in defaulted:
+            kept.pop(name, None)
     return kept | {"model": str(run / MODEL_FOLDER)}

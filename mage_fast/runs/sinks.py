@@ -14,6 +14,8 @@ from mage_fast.settings.config import Config
 class _Sink(Protocol):
     def log(self, iteration: int, scalars: dict[str, float]) -> None: ...
 
+    def label(self, caveat: str) -> None: ...
+
     def close(self) -> None: ...
 
 
@@ -27,6 +29,9 @@ class _TensorBoard:
     def log(self, iteration: int, scalars: dict[str, float]) -> None:
         for name, value in scalars.items():
             self._writer.add_scalar(name, value, iteration)
+
+    def label(self, caveat: str) -> None:
+        self._writer.add_text("caveat", caveat)
 
     def close(self) -> None:
         self._writer.close()
@@ -44,6 +49,9 @@ class _WeightsAndBiases:
     def log(self, iteration: int, scalars: dict[str, float]) -> None:
         self._run.log(scalars, step=iteration, commit=True)
 
+    def label(self, caveat: str) -> None:
+        self._run.notes = caveat
+
     def close(self) -> None:
         self._run.finish()
 
@@ -58,7 +66,7 @@ class Sinks:
     def __init__(
         self, folder: Path, config: Config, first_iteration: int, warn: Callable[[str], None]
     ) -> None:
-        self._warn = warn
+        self._warn, self._first_iteration = warn, first_iteration
         self._open: dict[str, _Sink] = {}
         for name, start in _SINKS.items():
             if getattr(config, name) and ranks.leads():
@@ -77,6 +85,8 @@ class Sinks:
         for name, sink in list(self._open.items()):
             with self._surviving(name):
                 sink.log(metrics["iteration"], _scalars(metrics))
+                if "caveat" in metrics and metrics["iteration"] == self._first_iteration:
+                    sink.label(metrics["caveat"])
 
     @contextmanager
     def _surviving(self, name: str) -> Iterator[None]:
@@ -98,4 +108,5 @@ def _scalars(metrics: dict[str, Any]) -> dict[str, float]:
             if isinstance(parts, dict)
             else {name: value}
         )
-    return {name: float(value) for name, value in flat.items() if value is not None and name != "iteration"}
+    del flat["iteration"]
+    return {name: float(value) for name, value in flat.items() if isinstance(value, int | float)}

@@ -55,13 +55,14 @@ def summarise_with_intervals(trials: Sequence[Trial], episodes: int) -> dict[str
 
 def paired_gain(trials: Sequence[Trial], controls: Sequence[Trial]) -> dict[str, Any]:
     """How much better each trial did than its control, which played the same task."""
-    pairs = list(zip(trials, controls, strict=True))
+    by_task = {control.group: control for control in controls}  # either side may have lost trials
+    pairs = [(trial, by_task[trial.group]) for trial in trials if trial.group in by_task]
     rewards = [trial.episodes[-1].reward - control.episodes[-1].reward for trial, control in pairs]
     wins = [float(_is_won(trial) - _is_won(control)) for trial, control in pairs]
     return {
-        "return_gain": fmean(rewards),
+        "return_gain": fmean(rewards) if pairs else None,
         "return_gain_interval": _mean_interval(rewards),
-        "success_gain": fmean(wins),
+        "success_gain": fmean(wins) if pairs else None,
         "success_gain_interval": _mean_interval(wins),
     }
 
@@ -78,7 +79,7 @@ def diversity(trials: Sequence[Trial]) -> dict[str, Any]:
     ]
     return {
         "tasks": len(by_task),
-        "samples": len(trials) // len(by_task),
+        "samples": max(seen.total() for seen in by_task.values()),
         "distinct": fmean(map(len, by_task.values())),
         "entropy_bits": fmean(entropies),
         "entropy_bits_interval": _mean_interval(entropies),

@@ -33,6 +33,8 @@ def terminal_table(lines: Lines, corner: str) -> Table:
 
 def findings(results: dict[str, Any]) -> Iterator[str]:
     for withheld, control in results["without"].items():
+        if control["return_gain"] is None:  # no task was played both ways
+            continue
         reward = f"{signed(control['return_gain'])} ± {_margin(control['return_gain_interval'])}"
         points = f"{100 * control['success_gain']:+.1f} ± {_margin(control['success_gain_interval'], 100, 1)}"
         k = len(control["success_by_episode"])
@@ -42,6 +44,10 @@ def findings(results: dict[str, Any]) -> Iterator[str]:
         f"Diversity: {spread['distinct']:.1f} distinct trajectories in {spread['samples']} first attempts "
         f"at a task, or {spread['entropy_bits']:.2f} bits."
     )
+    if results["failed_trials"]:
+        yield f"Left out: {results['failed_trials']} trials whose environment failed."
+    if results["caveat"]:
+        yield results["caveat"]
 
 
 def _parts(results: dict[str, Any]) -> dict[str, dict[str, Any]]:

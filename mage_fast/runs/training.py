@@ -23,6 +23,7 @@ from mage_fast.runs.evaluation import evaluate
 from mage_fast.runs.folder import REPORT_FILE, RunFolder, model_iteration
 from mage_fast.runs.inputs import run_inputs
 from mage_fast.runs.sinks import Sinks
+from mage_fast.settings.config import ENV_EXPERT
 from mage_fast.stopping import signals_held
 from mage_fast.trials.records import Trial
 from mage_fast.update.tree import count_distinct_tokens
@@ -41,13 +42,16 @@ def train(agent: Agent, algorithm: Algorithm, folder: RunFolder, display: Displa
     with Sinks(folder.path, config, done + 1, display.warn_once) as sinks, signals_held():
         with display.progress(done), _old_objects_unscanned():
             for iteration in range(done + 1, config.iterations + 1):
-                started = time.perf_counter()
+                started, failed_before = time.perf_counter(), agent.failures.count
                 try:
                     trials = algorithm.collect(iteration, partial(display.phase, f"iteration {iteration}"))
                 except (Exception, Stopped):  # the weights are still those of the last iteration
                     _save_and_stop(iteration - 1, checkpoints, folder, display)
                     raise
                 metrics, rows = _learn(agent, algorithm, trials, iteration, time.perf_counter() - started)
+                metrics["failed_trials"] = agent.failures.count - failed_before
+                if agent.env.caveat and config.expert == ENV_EXPERT:
+                    metrics["caveat"] = agent.env.caveat
 
                 ranks.from_leader(partial(folder.record, metrics, trials, rows))
                 sinks.log(metrics)

@@ -1,7 +1,7 @@
 """Continuous batching. Each trial is a generator that yields a request and is sent the reply."""
 
 import math
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any, TypeVar
@@ -16,9 +16,10 @@ from mage_fast.model.policy import Policy
 from mage_fast.sampler.graphs import Recorder
 from mage_fast.sampler.inference import InferenceModel
 from mage_fast.sampler.pages import PageTable, PageTree, empty_table
-from mage_fast.sampler.requests import Choices, Reply, Request, Sampling
+from mage_fast.sampler.requests import Asking, Choices, Reply, Request, Sampling
 from mage_fast.seeds import token_keys
 from mage_fast.tokens import Tokens, shared_length
+from mage_fast.waiting import Wait, ended
 from mage_kernels.transfer import upload
 
 MAX_LIVE_TRIALS = 512  # bounds a step's logits, and the environments that exist at once
@@ -33,7 +34,8 @@ class _Sequence:
     """A live trial, and the reply that it is waiting for."""
 
     number: int
-    trial: Generator[Request, Reply, Any]
+    trial: Asking[Any]
+    wait: Wait | None = None  # while its environment works in another process
     request: Request = field(init=False)
     choices: Choices | None = None  # where the reply stands in the request's trie
     tokens: list[int] = field(default_factory=list)  # the prompt and the reply so far
@@ -41,7 +43,15 @@ class _Sequence:
     logprobs: list[float] = field(default_factory=list)
     allowed: list[Tokens] = field(default_factory=list)
 
-    def begin(self, request: Request) -> None:
+    def advance(self, reply: Reply | None, stop_ids: frozenset[int]) -> None:
+        """Runs the trial until it needs the model or has to wait. Raises StopIteration at its end."""
+        while not isinstance(asked := self.trial.send(reply), Wait):
+            self._begin(asked)
+            if (reply := self.reply(stop_ids)) is None:  # a choice of one is answered without the model
+                break
+        self.wait = asked if isinstance(asked, Wait) else None
+
+    def _begin(self, request: Request) -> None:
         del self.table[shared_length(tuple(self.tokens), request.prompt) :]
         self.request, self.choices = request, request.choices
         self.tokens, self.logprobs, self.allowed = list(request.prompt), [], []
@@ -97,9 +107,10 @@ class Sampler:
     @torch.no_grad()
     def run(
         self,
-        trials: Iterable[Generator[Request, Reply, Result]],
+        trials: Iterable[Asking[Result]],
         sampling: Sampling,
         on_trial_end: Callable[[], None] = lambda: None,
+        at_once: int = MAX_LIVE_TRIALS,
     ) -> list[Result]:
         """Plays the trials to their ends, each at its own pace, and returns their results in order."""
         if not self._model.cache.capacity:
@@ -108,35 +119,38 @@ class Sampler:
         live: list[_Sequence] = []  # oldest first
         results: dict[int, Result] = {}
 
-        def goes_on(sequence: _Sequence, reply: Reply | None) -> bool:
+        def goes_on(sequence: _Sequence, reply: Reply | None = None) -> bool:
             try:
-                if not sequence.tokens:
-                    sequence.begin(next(sequence.trial))
-                    reply = sequence.reply(self._stop_ids)
-                while reply is not None:  # a choice of one is answered without the model
-                    sequence.begin(sequence.trial.send(reply))
-                    reply = sequence.reply(self._stop_ids)
+                sequence.advance(reply, self._stop_ids)
             except StopIteration as end:
                 results[sequence.number] = end.value
                 on_trial_end()
                 return False
             return True
 
+        def lives(sequence: _Sequence, over: set[Wait]) -> bool:
+            if sequence.wait:
+                return sequence.wait not in over or goes_on(sequence)
+            reply = sequence.reply(self._stop_ids)
+            return reply is None or goes_on(sequence, reply)
+
         while True:
-            live += islice((new for new in unstarted if goes_on(new, None)), MAX_LIVE_TRIALS - len(live))
+            live += islice(filter(goes_on, unstarted), min(at_once, MAX_LIVE_TRIALS) - len(live))
             if not live:
                 return [results[number] for number in range(len(results))]
+            asking = [sequence for sequence in live if not sequence.wait]
             with memory_for("a step of the sampler", "set a lower --kv-cache-gb"):
-                self._compute(live)
-                self._draw([each for each in live if len(each.table) == len(each.tokens)], sampling)
-            live = [sequence for sequence in live if goes_on(sequence, sequence.reply(self._stop_ids))]
+                self._compute(asking, [sequence for sequence in live if sequence.wait])
+                self._draw([each for each in asking if len(each.table) == len(each.tokens)], sampling)
+            over = ended([sequence.wait for sequence in live if sequence.wait], at_least_one=not asking)
+            live = [sequence for sequence in live if lives(sequence, over)]
 
     def _reserve_memory(self) -> None:
         self._model.cache.reserve()
         self._pages = PageTree(self._model.cache.capacity)
 
-    def _compute(self, live: list[_Sequence]) -> None:
-        """One forward pass over the tokens that are not cached. Short of pages, the youngest trials pause."""
+    def _compute(self, live: list[_Sequence], waiting: list[_Sequence]) -> None:
+        """One pass over the tokens that are not cached. Short of pages, waiting and young trials lose theirs."""
         tokens: list[int] = []
         tables, counts = [], []
         for older, sequence in enumerate(live):
@@ -147,7 +161,7 @@ class Sampler:
             if count == 0:
                 continue
             wanted = missing + (_DECODE_MARGIN * older if missing > 1 else 0)
-            if self._pages.vacant < wanted and not self._make_room(wanted, live, older):
+            if self._pages.vacant < wanted and not self._make_room(wanted, live + waiting, older):
                 break
             new_tokens = tuple(sequence.tokens[cached : cached + count])
             self._pages.extend(sequence.table, new_tokens)

@@ -1,10 +1,12 @@
 """What a trial asks of the sampler, and what it gets back."""
 
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
+from typing import Any, TypeAlias
 
 from mage_fast.tokens import Tokens
+from mage_fast.waiting import Result, Wait
 
 
 class StopReason(StrEnum):
@@ -48,6 +50,9 @@ class Reply:
         if self.allowed is None:
             return range(len(self.ids))
         return [position for position, allowed in enumerate(self.allowed) if len(allowed) > 1]
+
+
+Asking: TypeAlias = Generator[Request | Wait, Any, Result]  # is sent a Reply, or None after a wait
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ import os
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
+from mage_fast.envs.finding import BUILT_IN, OTHER_FORMS
 from mage_fast.errors import UsageError, unknown_name
 from mage_fast.settings.values import convert
 
@@ -25,10 +26,12 @@ def _setting(default: object, text: str, low: float = -math.inf, high: float = m
 @dataclass(frozen=True)
 class Config:
     model: str = _setting("tiny", "tiny (built in, random weights), a Hugging Face name, or a folder")
-    env: str = _setting("kuhn", "kuhn, tictactoe, sokoban, minesweeper, module:Class or file.py:Class")
+    env: str = _setting("kuhn", ", ".join([*BUILT_IN, *OTHER_FORMS]))
     env_option: dict[str, object] = field(
         default_factory=dict, metadata={"help": "an option of the environment; may be repeated"}
     )
+    env_workers: int = _setting(None, "processes that each run one trial's environment; 0: this one", 0, 512)
+    env_timeout: float = _setting(120.0, "seconds that a worker may take over one call", 0.01, 10**6)
     algo: Algo = _setting("mage", "how the model learns, from rewards or from an expert")
     expert: str = _setting(ENV_EXPERT, "whom to imitate: env, or a JSON Lines file of chat messages")
 

@@ -61,13 +61,12 @@ def check_env_use(config: Config, env: EnvSpec, can_choose: bool) -> None:
 
 
 def _check_env_expert(config: Config, env: EnvSpec) -> None:
-    instance = env.make()
-    if not hasattr(instance, "expert_action"):
+    if not env.has_expert:
         raise UsageError(
             f"--algo {config.algo} needs an expert, and {config.env} has none: "
             "give --expert FILE, or an --env that has one, such as tictactoe or sokoban"
         )
-    if config.reflects and config.episodes > 1 and not hasattr(instance, "expert_note"):
+    if config.reflects and config.episodes > 1 and not env.has_expert_notes:
         raise UsageError(f"the expert of {config.env} writes no reflections: use --memory history or none")
     if config.thinking:
         raise UsageError(f"the expert of {config.env} gives no reasoning to imitate: use --no-thinking")

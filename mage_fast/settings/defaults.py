@@ -1,9 +1,11 @@
 """Fills in what the user left out, to suit what they chose."""
 
+from contextlib import closing
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from mage_fast.envs.loading import EnvSpec, load_env
+from mage_fast.envs.probing import offers_legal_actions
 from mage_fast.settings.config import ENV_EXPERT, META_ALGOS, Config
 from mage_fast.settings.conflicts import check_algo, check_env_use, check_model_use, options_against_choice
 
@@ -43,14 +45,16 @@ def with_algo_defaults(config: Config) -> Config:
 def resolve_env(config: Config) -> tuple[Config, EnvSpec]:
     """Loads the environment, and fills in all that does not depend on the model."""
     config = with_algo_defaults(config)
-    env = load_env(config.env, config.env_option)
-    can_choose = env.offers_legal_actions()
+    with closing(load_env(config.env, config.env_option, config.env_workers, config.env_timeout)) as env:
+        can_choose = offers_legal_actions(env)
+    config = _fill(config, env_workers=env.workers)
     needs_text = config.thinking or options_against_choice(config, env)
     config = _fill(config, actions="choice" if can_choose and not needs_text else "text")
     if config.actions == "choice":
         config = _fill(config, thinking=False)
         if env.choice_options:
-            env = load_env(config.env, env.choice_options | config.env_option)
+            options = env.choice_options | config.env_option
+            env = load_env(config.env, options, config.env_workers, config.env_timeout)
     if config.imitates and config.expert == ENV_EXPERT:
         config = _fill(config, thinking=False)
     config = _fill(config, max_turns=env.max_turns, reward_scale=env.reward_scale)

@@ -17,6 +17,8 @@ _PAPERS = {
 _MAGE = _PAPERS | {"algo": "mage", "thinking": None}  # on, wherever the run can think
 _MAGE_GAME = _MAGE | {"iterations": 150, "length_penalty": 2.0, "kl_coef": 0.1}
 _LAMER = _PAPERS | {"algo": "lamer", "iterations": 300, "max_reply_tokens": 1024}
+_WEBSHOP = {"env": "webshop", "groups": 8, "iterations": 150, "max_reply_tokens": 1024}
+_ALFWORLD = _WEBSHOP | {"env": "alfworld", "max_turns": 10}
 
 PRESETS: dict[str, dict[str, Any]] = {
     "tiny-kuhn": {},
@@ -39,6 +41,10 @@ PRESETS: dict[str, dict[str, Any]] = {
     },
     "lamer-sokoban": {**_LAMER, "env": "sokoban", "episode_gamma": 0.9},
     "lamer-minesweeper": {**_LAMER, "env": "minesweeper"},
+    "mage-webshop": {**_MAGE, **_WEBSHOP},
+    "lamer-webshop": {**_LAMER, **_WEBSHOP},
+    "mage-alfworld": {**_MAGE, **_ALFWORLD},
+    "lamer-alfworld": {**_LAMER, **_ALFWORLD},
 }
 
 

@@ -1,14 +1,14 @@
 """The trial schedule: play, reflect, play. It asks for each reply by yielding to the sampler."""
 
-from collections.abc import Generator
 from dataclasses import replace
-from typing import Literal, NamedTuple, TypeAlias, TypeVar
+from typing import Literal, NamedTuple
 
-from mage_fast.envs.checks import check_step
+from mage_fast.envs.failures import EnvFailure
+from mage_fast.envs.instances import Instance
 from mage_fast.envs.loading import EnvSpec, Task
 from mage_fast.envs.protocol import Step
 from mage_fast.errors import UsageError
-from mage_fast.sampler.requests import Reply, Request, StopReason
+from mage_fast.sampler.requests import Asking, Reply, Request, StopReason
 from mage_fast.settings.config import Config
 from mage_fast.tokens import Tokens
 from mage_fast.trials import wording
@@ -17,8 +17,6 @@ from mage_fast.trials.context import Context
 from mage_fast.trials.parsing import MAX_REMARK_CHARACTERS, last_tagged
 from mage_fast.trials.records import REFLECTION_ANCHOR, Episode, Row, Trial
 
-Result = TypeVar("Result")
-Asking: TypeAlias = Generator[Request, Reply, Result]
 # What evaluation keeps from the model, to measure what it is worth. Without memory, every episode is
 # prompted as the first one: `--memory none` would word it in a way that the model was not trained on.
 Withheld = Literal["memory", "notes"] | None
@@ -40,20 +38,25 @@ def play_trial(
     seed: int,
     withheld: Withheld = None,
 ) -> Asking[Trial]:
-    episodes = yield from _Player(env, chat, config, seed).play(task, withheld)
-    return Trial(group, task, tuple(_blame_overflow(episodes) if episodes[-1].overflowed else episodes))
+    """Raises `EnvFailure` if its environment fails."""
+    return env.using(lambda instance: Player(env, instance, chat, config, seed).play(task, group, withheld))
 
 
-class _Player:
-    def __init__(self, env: EnvSpec, chat: ChatFormat, config: Config, seed: int) -> None:
-        self._env, self._timeout_reward = env.make(), env.timeout_reward
+class Player:
+    def __init__(self, env: EnvSpec, instance: Instance, chat: ChatFormat, config: Config, seed: int) -> None:
+        self._env, self._timeout_reward = instance, env.timeout_reward
         self._chat, self._config, self._seed = chat, config, seed
         self._rows_asked = 0
 
-    def play(self, task: Task, withheld: Withheld) -> Asking[list[Episode]]:
+    def play(self, task: Task, group: int, withheld: Withheld = None) -> Asking[Trial]:
+        episodes = yield from self._play_episodes(task, withheld)
+        return Trial(group, task, tuple(_blame_overflow(episodes) if episodes[-1].overflowed else episodes))
+
+    def _play_episodes(self, task: Task, withheld: Withheld) -> Asking[list[Episode]]:
         config = self._config
-        step = task.start(self._env)
-        memory = self._introduction().add(step.task, new_paragraph=True)  # what the next episode starts from
+        step = yield from task.start(self._env)
+        rules = yield from self._env.call("rules")
+        memory = self._introduction(rules).add(step.task, new_paragraph=True)  # where the next episode starts
         episodes: list[Episode] = []
         rows: list[Row] = []
         remembered = "none" if withheld == "memory" else config.memory
@@ -79,12 +82,12 @@ class _Player:
                 if remark is None:
                     return [*episodes, self._cut_short(rows, overflowed=True)]
                 memory = memory.add(wording.note(remark))
-            step = check_step(self._env.restart())
+            step = yield from self._env.call("restart")
         return episodes
 
-    def _introduction(self) -> Context:
+    def _introduction(self, rules: str) -> Context:
         config = self._config
-        context = Context.opening(self._chat, self._env.rules)
+        context = Context.opening(self._chat, rules)
         context = context.add("" if config.memory == "none" else wording.ROUNDS)
         if config.actions == "text":
             return context.add(wording.REPLY_IN_TAGS)
@@ -95,7 +98,7 @@ class _Player:
     ) -> Asking[tuple[Episode, Context]]:
         """Adds the episode's turns to `rows`. Returns it, and its transcript up to the outcome."""
         if step.done:
-            raise UsageError("the environment ended an episode before its first turn")
+            raise EnvFailure("the environment ended an episode before its first turn")
         context = context.add(step.text, new_paragraph=self._config.memory == "none")
         for _ in range(self._config.max_turns):
             asked = yield from self._ask_for_action(context.add(step.hint), step)
@@ -106,7 +109,7 @@ class _Player:
             if action is None:  # the turn is used, and the state stays
                 step = replace(step, text=wording.NO_ACTION_FOUND, reward=0.0, valid=False, anchor=anchor)
             else:
-                step = check_step(self._env.step(action))
+                step = yield from self._env.call("step", action)
             prompt, reply, text, stop_reason = answer
             valid, reward = bool(step.valid), float(step.reward)
             rows.append(Row("play", number, anchor, prompt, reply, text, action, stop_reason, valid, reward))

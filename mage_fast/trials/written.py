@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Iterator
 
-from mage_fast.sampler.requests import Choices, Reply, Request
+from mage_fast.sampler.requests import Asking, Choices, Reply, Request
 from mage_fast.tokens import Tokens
 from mage_fast.trials.chat import ChatFormat
-from mage_fast.trials.play import Asking, Result
+from mage_fast.waiting import Result, Wait, Waiting
 
 
 def written_text(chat: ChatFormat, request: Request, text: str) -> Reply:
@@ -32,15 +32,19 @@ def list_choices(chat: ChatFormat, choices: Choices) -> list[str]:
     return sorted(chat.codec.decode(chat.without_stop(ids)).strip() for ids in _paths(choices))
 
 
-def answer_all(trial: Asking[Result], answer: Callable[[Request], Reply]) -> Result:
-    """Plays a trial to its end without the sampler."""
+def answered(trial: Asking[Result], answer: Callable[[Request], Reply | Waiting[Reply]]) -> Waiting[Result]:
+    """The trial, played to its end without the sampler."""
     reply = None
     while True:
         try:
-            request = next(trial) if reply is None else trial.send(reply)
+            asked = trial.send(reply)
         except StopIteration as end:
             return end.value
-        reply = answer(request)
+        if isinstance(asked, Wait):
+            reply = yield asked
+        else:
+            given = answer(asked)
+            reply = given if isinstance(given, Reply) else (yield from given)
 
 
 def _paths(choices: Choices) -> Iterator[Tokens]:

@@ -1,0 +1,51 @@
+"""What can be learned of an environment by playing it without a model."""
+
+import random
+from collections.abc import Iterator
+from functools import partial
+
+from mage_fast.envs.failures import EnvFailure, or_failure
+from mage_fast.envs.instances import Instance
+from mage_fast.envs.loading import EnvSpec, Task
+from mage_fast.envs.protocol import Split
+from mage_fast.waiting import Waiting, run_alone
+
+_TRIES = 4  # a few tasks may be broken
+_EPISODES = 40
+_SLOW_EPISODES, _SLOW_TURNS = 4, 10  # for an environment that asks for workers
+
+
+def any_task(env: EnvSpec, seed: int, split: Split = "train") -> Task:
+    if not env.population:
+        return Task(seed, split)
+    return Task(seed, split, list(env.population)[seed // 2 % len(env.population)], seed % 2)
+
+
+def offers_legal_actions(env: EnvSpec) -> bool:
+    for seed in range(_TRIES):
+        first = run_alone(or_failure(env.using(any_task(env, seed).start)))
+        if not isinstance(first, EnvFailure):
+            return first.legal_actions is not None
+    raise first
+
+
+def sample_text(env: EnvSpec) -> Iterator[str]:
+    """What it says under random play, whatever the number of workers. Trials will show any failure."""
+    episodes = _SLOW_EPISODES if env.workers else _EPISODES
+    texts: list[list[str]] = [[] for _ in range(episodes)]
+    env.run(or_failure(env.using(partial(_listen, env, seed, texts[seed]))) for seed in range(episodes))
+    for heard in texts:
+        yield from heard
+
+
+def _listen(env: EnvSpec, seed: int, heard: list[str], instance: Instance) -> Waiting[None]:
+    rng = random.Random(seed)
+    step = yield from any_task(env, seed).start(instance)
+    heard.append((yield from instance.call("rules")))
+    for _ in range(min(env.max_turns, _SLOW_TURNS) if env.workers else env.max_turns):
+        heard += (step.text, step.hint, step.task, *(step.legal_actions or ()))
+        if step.done or not step.legal_actions:
+            break
+        step = yield from instance.call("step", rng.choice(step.legal_actions))
+    if env.has_expert_notes:
+        heard.append((yield from instance.call("expert_note")))
