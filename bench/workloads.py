@@ -64,7 +64,9 @@ class Workload:
         env, config = EnvSpec(lambda: LocalInstance(lambda: _Env(self)), self.turns), self.config()
         for group in range(self.groups):
             for seed in range(group * GROUP_SIZE, (group + 1) * GROUP_SIZE):
-                yield self._with_lengths(cast(_Trial, play_trial(env, _CHAT, config, Task(group, "train"), group, seed)))
+                yield self._with_lengths(
+                    cast(_Trial, play_trial(env, _CHAT, config, Task(group, "train"), group, seed))
+                )
 
     def made_up_rows(self) -> list[CreditedRow]:
         """The rows of an iteration, with random replies in place of a model's."""

@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import sys
+from bdb import BdbQuit
 
 import torch
 import torch.distributed as dist
@@ -35,6 +36,8 @@ class FailsOnOneRank(Doors):
         if os.environ.get("RANK") == "1" and os.path.exists(f"{self._fault}/metrics.jsonl"):
             if self._fault == "raises":
                 raise RuntimeError("the door is stuck")
+            if self._fault == "quits":
+                raise BdbQuit("the debugger was left")
             signal.raise_signal(signal.SIGTERM)
         return super().step(action)
 

@@ -87,7 +87,8 @@ def test_always_betting_loses_a_ninth_while_winning_most_often():
     spec = load_env("kuhn", {})
     env = KuhnPoker()
     ends = [
-        play_hand(env, env.reset(**asdict(task)), ["BET"])[-1] for task in evaluation_tasks(spec, spec.population, 36)
+        play_hand(env, env.reset(**asdict(task)), ["BET"])[-1]
+        for task in evaluation_tasks(spec, spec.population, 36)
     ]
     assert fmean(end.reward for end in ends) == pytest.approx(-1 / 9)
     assert fmean(end.success for end in ends) == pytest.approx(7 / 12)

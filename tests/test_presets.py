@@ -17,7 +17,10 @@ PAPERS = {
     "mage-sokoban": (300, 7, 4096, 0.9, 0.5, 1.0, 0, 1),
     "lamer-sokoban": (300, 7, 1024, 0.9, 0.5, 0, 0, 1),
     "lamer-minesweeper": (300, 7, 1024, 0.6, 0.5, 0, 0, 1),
+    **dict.fromkeys(("mage-webshop", "lamer-webshop"), (150, 12, 1024, 0.6, 0.5, 0, 0, 1)),
+    **dict.fromkeys(("mage-alfworld", "lamer-alfworld"), (150, 10, 1024, 0.6, 0.5, 0, 0, 1)),
 }
+EACH = [pytest.param(name, marks=[pytest.mark.engines] if "alfworld" in name else []) for name in PAPERS]
 
 
 def resolved(preset, **chosen):
@@ -25,9 +28,10 @@ def resolved(preset, **chosen):
     return with_model_defaults(resolve_env(config)[0], QWEN3_4B)
 
 
-@pytest.mark.parametrize("preset", PAPERS)
+@pytest.mark.parametrize("preset", EACH)
 def test_a_preset_has_its_papers_settings(preset):
     config, (algo, env) = resolved(preset), preset.split("-")
+    groups = 8 if env in ("webshop", "alfworld") else 16
     expected = dict(zip(COLUMNS.split(), PAPERS[preset], strict=True)) | {
         "model": "Qwen/Qwen3-4B",
         "algo": algo,
@@ -37,10 +41,10 @@ def test_a_preset_has_its_papers_settings(preset):
         "memory": "reflection",
         "stop_on_success": True,
         "keep_reasoning": False,
-        "groups": 16,
+        "groups": groups,
         "group_size": 8,
         "episodes": 3,
-        "updates_per_iteration": 16,
+        "updates_per_iteration": groups,
         "lr": 1e-6,
         "entropy_coef": 0.001,
         "weight_decay": 0.01,
@@ -67,7 +71,7 @@ def test_a_presets_thinking_gives_way_where_a_run_cannot_think(chosen):
 
 @pytest.mark.usefixtures("in_an_empty_folder")
 @pytest.mark.parametrize("model", ["tiny", "shipped"])
-@pytest.mark.parametrize("preset", PAPERS)
+@pytest.mark.parametrize("preset", EACH)
 def test_a_preset_runs_with_a_small_model_and_small_sizes(preset, model):
     ship(STRIPS_THINKING)
     sizes = "--groups 2 --group-size 2 --iterations 1 --max-reply-tokens 4 --max-turns 2 --eval-trials 2"

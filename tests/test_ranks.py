@@ -67,7 +67,7 @@ def played(tmp_path_factory):
         commands |= {"from-one": "--resume --iterations 4"}
         commands |= {name: f"{LEARNS} {flags}" for name, flags in RESUMED.items()}
         commands |= {"bf16": f"{COMMON} --backend reference --precision bf16 --kl-coef 0.5"}
-        commands |= {fault: FAULTY + fault for fault in ("raises", "signalled")}
+        commands |= {fault: FAULTY + fault for fault in ("raises", "quits", "signalled")}
         torchrun(str(TESTS / "on_two_ranks.py"), json.dumps(commands))
     return folder
 
@@ -113,13 +113,21 @@ def test_two_ranks_train_in_16_bits(outcomes):
     assert all(line["logprob_gap"] < 0.02 < line["grad_norm"] for line in read("bf16/metrics.jsonl"))
 
 
-def test_a_fault_or_a_signal_on_one_rank_makes_both_save_and_stop(outcomes):
-    assert [each["raises"] for each in outcomes] == [
-        "UsageError('rank 1 failed: the door is stuck')",
-        "RuntimeError('the door is stuck')",
+def test_both_ranks_go_on_without_the_trials_that_one_lost(outcomes):
+    first, *later = read("raises/metrics.jsonl")
+    assert (first["failed_trials"], len(later)) == (0, 2)
+    assert all(0 < line["failed_trials"] == first["trials"] - line["trials"] for line in later)
+    assert {trial["group"] % 2 for trial in read("raises/trials.jsonl") if trial["iteration"] > 1} == {0}
+    torch.testing.assert_close(*(each["raises"] for each in outcomes))
+
+
+def test_an_exception_or_a_signal_on_one_rank_makes_both_save_and_stop(outcomes):
+    assert [each["quits"] for each in outcomes] == [
+        "UsageError('rank 1 failed: the debugger was left')",
+        "BdbQuit('the debugger was left')",
     ]
     assert [each["signalled"] for each in outcomes] == ["Stopped(15)"] * 2
-    assert os.listdir("raises/checkpoints") == os.listdir("signalled/checkpoints") == ["000001"]
+    assert os.listdir("quits/checkpoints") == os.listdir("signalled/checkpoints") == ["000001"]
 
 
 @pytest.mark.usefixtures("in_an_empty_folder")

@@ -7,6 +7,7 @@ import pytest
 from running import read, run
 
 pytestmark = pytest.mark.usefixtures("in_an_empty_folder")
+WITH_CAVEAT = "--env unsafe_envs:Tidy --env-workers 0 --groups 3"
 
 
 def test_tensorboard_gets_each_iteration_once():
@@ -18,18 +19,26 @@ def test_tensorboard_gets_each_iteration_once():
     assert [(point.step, point.value) for point in points] == logged
 
 
+def test_tensorboard_gets_the_caveat():
+    events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    run(f"--tensorboard {WITH_CAVEAT}")
+    (text,) = events.EventAccumulator("run/tensorboard").Reload().Tensors("caveat/text_summary")
+    assert text.tensor_proto.string_val == [b"Made-up data."]
+
+
 def test_weights_and_biases_gets_the_metrics_offline(monkeypatch, tmp_path, capsys):
     wandb = pytest.importorskip("wandb")
     places = {f"WANDB_{kind}_DIR": str(tmp_path) for kind in ("CONFIG", "CACHE", "DATA")}
     for name, value in {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", **places}.items():
         monkeypatch.setenv(name, value)
     try:
-        run("--wandb")
+        run(f"--wandb {WITH_CAVEAT}")
     finally:
         wandb.teardown()
-    assert "failed" not in capsys.readouterr().err
+    assert "--wandb failed" not in capsys.readouterr().err
     (record,) = Path("run/wandb").glob("offline-run-*/*.wandb")
     assert b"return_by_episode/3" in record.read_bytes()
+    assert b"Made-up data." in record.read_bytes()
 
 
 def fail(*_, **__):

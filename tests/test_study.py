@@ -7,6 +7,7 @@ from statistics import fmean
 
 import pytest
 
+import running
 from mage_fast.errors import UsageError
 from running import read
 from study.jobs import commands, make_runs, results_file, run_folder
@@ -65,6 +66,15 @@ def test_a_stopped_study_keeps_the_runs_that_ended_and_repeats_the_others(tmp_pa
     assert json.loads(begun.read_text())["iteration"] == 1
     with pytest.raises(UsageError, match="was made by other commands"):
         make_runs([replace(first, flags="--iterations 2")], [1], tmp_path)
+
+
+def test_the_picture_is_drawn_from_a_run_of_kuhn_poker(tmp_path, monkeypatch):
+    pytest.importorskip("matplotlib")
+    from study import picture
+
+    monkeypatch.setattr("sys.argv", ["", running.run(out=f"{tmp_path}/run"), f"{tmp_path}/picture.png"])
+    picture.main()
+    assert (tmp_path / "picture.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_a_folder_that_the_study_did_not_make_is_left_alone(tmp_path):

@@ -116,7 +116,9 @@ def test_a_failing_trial_is_shown_and_dropped(fault, workers, cause, has_traceba
     sound = run(f"{FAULTY} --env-option broken=0", "sound")
     kept = {trial["group"] for trial in read("run/trials.jsonl")}
     assert len(kept) == 2
-    expected = [row for trial in read(f"{sound}/trials.jsonl") if trial["group"] in kept for row in trial["rows"]]
+    expected = [
+        row for trial in read(f"{sound}/trials.jsonl") if trial["group"] in kept for row in trial["rows"]
+    ]
     for name in ("reply_ids", "reward", "advantage"):
         assert [row[name] for row in rows_of("run")] == [row[name] for row in expected]
     if workers:
@@ -132,7 +134,9 @@ def test_a_step_whose_group_failed_is_left_out(algo):
 
 
 def test_evaluation_leaves_failures_out_and_says_so(capsys):
-    evaluate.main("tiny --env unsafe_envs:Faulty --eval-trials 24 --device cpu --out .".split())
+    evaluate.main(
+        ["tiny", "--env", "unsafe_envs:Faulty", "--eval-trials", "24", "--device", "cpu", "--out", "."]
+    )
     results = read("eval.json")
     assert (results["trials"], results["without"]["memory"]["trials"]) == (16, 16)
     assert (results["failed_trials"], results["diversity"]["tasks"]) == (24, 2)
@@ -194,7 +198,9 @@ def test_a_caveat_stands_beside_every_result(capsys, monkeypatch):
     flags = "--env unsafe_envs:Tidy --env-workers 0 --groups 3 --eval-trials 24"
     run(flags)
     assert capsys.readouterr().out.count("Made-up data.") == 2
-    assert {each["caveat"] for each in [*read("run/metrics.jsonl"), read("run/eval.json")]} == {"Made-up data."}
+    assert {each["caveat"] for each in [*read("run/metrics.jsonl"), read("run/eval.json")]} == {
+        "Made-up data."
+    }
     assert Path("run/report.html").read_text().count("Made-up data.") == 2
 
     monkeypatch.setattr(unsafe_envs.Tidy, "caveat", "")

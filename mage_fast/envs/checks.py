@@ -18,7 +18,9 @@ def check_env(env: Any, name: str) -> None:
             raise UsageError(f"environment {name}: {attribute} must be {expected}, got {value!r:.80}")
     seating = ("opponent", "seat") if getattr(env, "population", None) else ()
     calls = {"reset": (("seed", "split"), seating), "restart": ((), ()), "step": (("action",), ())}
-    calls |= {method: ((), ()) for method in ("expert_action", "expert_note", "close") if hasattr(env, method)}
+    calls |= {
+        method: ((), ()) for method in ("expert_action", "expert_note", "close") if hasattr(env, method)
+    }
     for method, (positional, keywords) in calls.items():
         try:
             inspect.signature(getattr(env, method)).bind(*positional, **dict.fromkeys(keywords))

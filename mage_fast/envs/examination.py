@@ -78,7 +78,9 @@ def _steps(env: EnvSpec, scripts: list[_Script]) -> str:
 
 
 def _same_seed(env: EnvSpec, scripts: Sequence[_Script]) -> str:
-    _compare(scripts, _replays(env, scripts), "reset must draw from its seed alone, as by random.Random(seed)")
+    _compare(
+        scripts, _replays(env, scripts), "reset must draw from its seed alone, as by random.Random(seed)"
+    )
     return "a seed gives the same task each time"
 
 
@@ -138,7 +140,8 @@ def _expert(env: EnvSpec, tasks: Sequence[Task]) -> str:
 
 def _improvise(env: EnvSpec, task: Task, instance: Instance) -> Waiting[_Script]:
     """Plays legal actions, or else words that it was shown. In every other task an expert leads."""
-    rng, actions = random.Random(f"actions {task.seed}"), []
+    rng = random.Random(f"actions {task.seed}")
+    actions: list[str] = []
     seen = [(yield from task.start(instance))]
     rules = yield from instance.call("rules")
     if seen[0].done:

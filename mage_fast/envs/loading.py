@@ -78,7 +78,11 @@ _PLAIN_ATTRIBUTES = ("max_turns", "reward_scale", "timeout_reward", "cases", "ce
 
 
 def load_env(
-    name: str, options: Mapping[str, object], workers: int | None = None, timeout: float = Config.env_timeout, hash_seed: int = 0
+    name: str,
+    options: Mapping[str, object],
+    workers: int | None = None,
+    timeout: float = Config.env_timeout,
+    hash_seed: int = 0,
 ) -> EnvSpec:
     """Makes one instance in this process, to read its attributes. None workers are those that it asks for."""
     attributes, changes = _read_attributes(name, options)
@@ -88,7 +92,11 @@ def load_env(
     pool = WorkerPool(size, timeout, hash_seed) if size else None
 
     def source(chosen: Mapping[str, object]) -> Callable[[], Instance]:
-        return partial(pool.instance, name, chosen) if pool else partial(LocalInstance, env_factory(name, chosen))
+        return (
+            partial(pool.instance, name, chosen)
+            if pool
+            else partial(LocalInstance, env_factory(name, chosen))
+        )
 
     variants = {}
     for changed in changes:
@@ -108,14 +116,15 @@ def _read_attributes(name: str, options: Mapping[str, object]) -> tuple[dict[str
     instance.call_now("__init__")
     try:
         check_env(env, name)
+        population = dict(getattr(env, "population", {}))
+        whole_shares(population)  # refuses a bad weight before a model is loaded
         attributes = {key: getattr(env, key) for key in _PLAIN_ATTRIBUTES if hasattr(env, key)} | {
-            "population": dict(getattr(env, "population", {})),
+            "population": population,
             "held_out": tuple(getattr(env, "held_out", ())),
             "choice_options": dict(getattr(env, "choice_options", {})),
             "has_expert": hasattr(env, "expert_action"),
             "has_expert_notes": hasattr(env, "expert_note"),
         }
-        whole_shares(attributes["population"])  # refuses a bad weight before a model is loaded
         return attributes, list(getattr(env, "variants", ()))
     finally:
         instance.release()  # a `close` that counts on a `reset` may fail here, and that is no fault

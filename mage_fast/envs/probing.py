@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
 
 from mage_fast.envs.failures import EnvFailure, or_failure
@@ -11,7 +12,7 @@ from mage_fast.envs.protocol import Split
 from mage_fast.waiting import Waiting, run_alone
 
 _TRIES = 4  # a few tasks may be broken
-_EPISODES = 40
+_EPISODES = 64
 _SLOW_EPISODES, _SLOW_TURNS = 4, 10  # for an environment that asks for workers
 
 
@@ -22,11 +23,13 @@ def any_task(env: EnvSpec, seed: int, split: Split = "train") -> Task:
 
 
 def offers_legal_actions(env: EnvSpec) -> bool:
-    for seed in range(_TRIES):
-        first = run_alone(or_failure(env.using(any_task(env, seed).start)))
-        if not isinstance(first, EnvFailure):
-            return first.legal_actions is not None
-    raise first
+    def offers(seed: int) -> bool:
+        return run_alone(env.using(any_task(env, seed).start)).legal_actions is not None
+
+    for seed in range(_TRIES - 1):
+        with suppress(EnvFailure):
+            return offers(seed)
+    return offers(_TRIES - 1)
 
 
 def sample_text(env: EnvSpec) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""What an environment is. docs/environments.md describes the optional attributes too."""
+"""What an environment is. docs/own-environment.md describes the optional attributes too."""
 
 from dataclasses import dataclass
 from typing import Literal, Protocol

@@ -34,14 +34,18 @@ class Demonstration:
     overflowed: bool = False
 
 
-Expert: TypeAlias = Callable[[int], list[Demonstration]]  # an iteration's, one for each group that did not fail
+Expert: TypeAlias = Callable[
+    [int], list[Demonstration]
+]  # an iteration's, one for each group that did not fail
 
 
 def env_expert(env: EnvSpec, chat: ChatFormat, config: Config, failures: FailureLog) -> Expert:
     """Plays the tasks that a run from rewards would train on."""
 
     def play(tasks: Sequence[Task]) -> list[Demonstration | EnvFailure]:
-        return env.run(or_failure(env.using(partial(_demonstrate, env, chat, config, task))) for task in tasks)
+        return env.run(
+            or_failure(env.using(partial(_demonstrate, env, chat, config, task))) for task in tasks
+        )
 
     def demonstrations(iteration: int) -> list[Demonstration]:
         tasks = training_tasks(env, config.seed, iteration, config.groups)
@@ -67,7 +71,9 @@ def file_expert(conversations: Sequence[Conversation], chat: ChatFormat, config:
     return demonstrations
 
 
-def _demonstrate(env: EnvSpec, chat: ChatFormat, config: Config, task: Task, instance: Instance) -> Waiting[Demonstration]:
+def _demonstrate(
+    env: EnvSpec, chat: ChatFormat, config: Config, task: Task, instance: Instance
+) -> Waiting[Demonstration]:
     requests = []
 
     def answer(request: Request) -> Waiting[Reply]:

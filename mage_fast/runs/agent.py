@@ -58,7 +58,9 @@ class Agent:
             played = iter(self.sampler.run(map(or_failure, trials), sampling, on_trial_end, at_once))
             return [[next(played) for _ in groups[group]] for group in numbers]
 
-        return self.failures.survivors([*chain.from_iterable(ranks.share_out(range(len(groups)), play_groups))])
+        return self.failures.survivors(
+            [*chain.from_iterable(ranks.share_out(range(len(groups)), play_groups))]
+        )
 
     def ceilings(self, population: dict[str, float]) -> dict[str, float]:
         """They are for the last episode, which a trial that stops at a win may never play."""

@@ -150,7 +150,7 @@ class Sampler:
         self._pages = PageTree(self._model.cache.capacity)
 
     def _compute(self, live: list[_Sequence], waiting: list[_Sequence]) -> None:
-        """One pass over the tokens that are not cached. Short of pages, waiting and young trials lose theirs."""
+        """One pass over the uncached tokens. Short of pages, waiting trials lose theirs, then young ones."""
         tokens: list[int] = []
         tables, counts = [], []
         for older, sequence in enumerate(live):
