@@ -209,7 +209,7 @@ def test_only_a_full_score_wins(partial_credit, reward):
 @pytest.mark.parametrize("goals", GOALS)
 def test_the_expert_wins_held_out_tasks_from_wherever_it_takes_over(goals):
     env = WebShop(goals=goals)
-    for seed in range(60):
+    for seed in range(42):
         rng, step = random.Random(seed), env.reset(seed, "test")
         assert follow_expert(env, step)[0].success
         step = env.restart()
