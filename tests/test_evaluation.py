@@ -31,7 +31,9 @@ def test_pass_at_k_counts_a_win_in_any_of_the_first_k_episodes():
 
 
 def test_the_gain_from_memory_is_paired_by_task():
-    gain = paired_gain([trial(0, 101), trial(0, 1)], [trial(0, 100), trial(0, 0)])
+    trials = [trial(0, 7, group=0), trial(0, 101, group=1), trial(0, 1, group=3)]
+    controls = [trial(0, 100, group=1), trial(0, 9, group=2), trial(0, 0, group=3)]  # each side lost one
+    gain = paired_gain(trials, controls)
     assert (gain["return_gain"], gain["return_gain_interval"], gain["success_gain"]) == (1, [1, 1], 0.5)
 
 
