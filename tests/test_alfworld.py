@@ -288,10 +288,10 @@ def test_generated_splits_share_no_goal_and_unseen_ones_no_floor_plan(task_type)
 def test_evaluation_plays_every_game_once_and_has_the_types_left_out_as_variants(data):
     for split, task_type in product(SPLITS, TASK_TYPES):
         write(data, split, task_type)
-    spec = load_env("alfworld", {"task_types": "Heat, pick,look,clean"})
+    spec = load_env("alfworld", {"task_types": "Heat, pick,look,clean"}, workers=0)
     assert list(spec.variants) == ["test_split=valid_unseen", "task_types=cool", "task_types=pick2"]
     assert sorted(task.seed % 4 for task in evaluation_tasks(spec, {}, 4)) == [0, 1, 2, 3]
-    assert spec.make().caveat == ""
+    assert spec.caveat == ""
 
 
 @pytest.mark.engines
@@ -329,17 +329,16 @@ def test_a_game_that_cannot_be_played_is_named(data, field, old, new, message):
 
 
 @pytest.fixture
-def train(data, in_an_empty_folder, monkeypatch):
-    """One game and few turns, as `tiny` takes its vocabulary from 40 whole episodes."""
+def train(data, in_an_empty_folder):
+    """On one short game, as loading each is slow."""
     playing(data, generated(0, "train", "look"))
-    monkeypatch.setattr(AlfWorld, "max_turns", 4)
     sizes = "--groups 1 --group-size 2 --episodes 2 --iterations 1 --eval-trials 0 --log-trials -1"
-    return lambda algo: run(f"--algo {algo} --env alfworld", sizes=sizes)
+    return lambda flags: run(f"--env alfworld --max-turns 4 {flags}", sizes=sizes)
 
 
 @pytest.mark.engines
 def test_mage_trains(train):
-    out = train("mage")
+    out = train("--algo mage --env-workers 1")
     (metrics,) = read(f"{out}/metrics.jsonl")
     assert metrics["trials_by_episode"] == [2, 2]
     assert metrics["invalid_rate"] == metrics["overflowed_trials"] == 0
@@ -349,7 +348,7 @@ def test_mage_trains(train):
 
 @pytest.mark.engines
 def test_stepagent_trains_on_the_planners_wins(train):
-    out = train("stepagent-implicit")
+    out = train("--algo stepagent-implicit --env-workers 0")
     (metrics,) = read(f"{out}/metrics.jsonl")
     assert metrics["unusable_expert_rows"] == 0
     assert metrics["grad_norm"] > 0
