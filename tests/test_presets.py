@@ -1,6 +1,7 @@
 import pytest
 
 from chat_templates import STRIPS_THINKING
+from mage_fast.settings.config import Config
 from mage_fast.settings.defaults import ModelFacts, resolve_env, with_model_defaults
 from mage_fast.settings.files import ConfigFile
 from mage_fast.settings.layers import layer_training
@@ -56,6 +57,19 @@ def test_a_preset_has_its_papers_settings(preset):
         "step_gamma": 0.95,
     }
     assert {name: getattr(config, name) for name in expected} == expected
+
+
+def test_only_lamer_holds_out_kinds_of_household_task():
+    assert PRESETS["lamer-alfworld"]["env_option"] == {"task_types": "pick,look,clean,heat"}
+    assert "env_option" not in PRESETS["mage-alfworld"]
+
+
+@pytest.mark.parametrize(
+    ("chosen", "actions"), [({}, "text"), ({"model": "tiny"}, "choice"), ({"actions": "choice"}, "choice")]
+)
+def test_a_list_that_makes_the_task_easier_is_labelled_and_no_default(chosen, actions):
+    config, env = resolve_env(Config(**{"env": "webshop", "model": "some/model"} | chosen))
+    assert (config.actions, "The searches are given" in env.caveat) == (actions, actions == "choice")
 
 
 def test_one_flag_turns_a_preset_into_its_baseline():

@@ -3,7 +3,6 @@ import signal
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import pytest
 
@@ -193,7 +192,8 @@ def test_tasks_are_named_or_numbered_and_dealt_evenly():
 @engines
 @pytest.mark.usefixtures("in_an_empty_folder")
 def test_mage_trains():
-    out = run(f"{TRAINING} --env-option list_actions=true --algo mage --max-turns 2", sizes=SIZES)
+    flags = "--env-option list_actions=true --algo mage --max-turns 2 --env-workers 0"
+    out = run(f"{TRAINING} {flags}", sizes=SIZES)
     plays = [row for row in rows_of(out) if row["kind"] == "play"]
     assert len(plays) >= 4
     assert any(row["valid"] for row in plays)
@@ -203,7 +203,7 @@ def test_mage_trains():
 @engines
 @pytest.mark.usefixtures("in_an_empty_folder")
 def test_stepagent_trains_on_gold_paths():
-    out = run(f"{TRAINING} --algo stepagent-implicit", sizes=SIZES)
+    out = run(f"{TRAINING} --algo stepagent-implicit --env-workers 1", sizes=SIZES)
     shown = [row["action"] for row in rows_of(out) if row["by_expert"]]
     assert shown[-1].startswith("focus on ")
     assert read(f"{out}/metrics.jsonl")[0]["grad_norm"] > 0
@@ -215,7 +215,7 @@ def test_a_missing_extra_names_its_command(monkeypatch):
         ScienceWorld()
 
 
-def program(path: Path):
+def program(path):
     path.parent.mkdir(exist_ok=True)
     path.write_text("#!/bin/sh\nexit 1\n")
     path.chmod(0o755)

@@ -95,8 +95,7 @@ def _is_options(value: object) -> bool:
 
 
 _ATTRIBUTES = {
-    "rules": (lambda value: isinstance(value, str), "a string"),
-    "caveat": (lambda value: isinstance(value, str), "a string"),
+    **dict.fromkeys(("rules", "caveat", "choice_caveat"), (lambda value: isinstance(value, str), "a string")),
     "workers": (lambda value: isinstance(value, int) and value >= 0, "0 or a positive integer"),
     "max_turns": (_is_count, "a positive integer"),
     "cases": (_is_count, "a positive integer"),

@@ -45,6 +45,7 @@ class EnvSpec:
     ceilings: Callable[[dict[str, float], int], dict[str, float]] | None = None
     choice_options: dict[str, object] = field(default_factory=dict)
     caveat: str = ""
+    choice_caveat: str = ""
     workers: int = 0  # that it asks for, whatever the run gives it
     has_expert: bool = False
     has_expert_notes: bool = False
@@ -74,7 +75,10 @@ class EnvSpec:
             self.pool.close()
 
 
-_PLAIN_ATTRIBUTES = ("max_turns", "reward_scale", "timeout_reward", "cases", "ceilings", "caveat", "workers")
+_PLAIN_ATTRIBUTES = (
+    *("max_turns", "reward_scale", "timeout_reward", "cases", "ceilings"),
+    *("caveat", "choice_caveat", "workers"),
+)
 
 
 def load_env(

@@ -48,13 +48,15 @@ def resolve_env(config: Config) -> tuple[Config, EnvSpec]:
     with closing(load_env(config.env, config.env_option, config.env_workers, config.env_timeout)) as env:
         can_choose = offers_legal_actions(env)
     config = _fill(config, env_workers=env.workers)
-    needs_text = config.thinking or options_against_choice(config, env)
+    is_easier = env.choice_caveat and config.model != "tiny"  # which could not write an action
+    needs_text = config.thinking or is_easier or options_against_choice(config, env)
     config = _fill(config, actions="choice" if can_choose and not needs_text else "text")
     if config.actions == "choice":
         config = _fill(config, thinking=False)
         if env.choice_options:
             options = env.choice_options | config.env_option
             env = load_env(config.env, options, config.env_workers, config.env_timeout)
+        env = replace(env, caveat=f"{env.caveat} {env.choice_caveat}".strip())
     if config.imitates and config.expert == ENV_EXPERT:
         config = _fill(config, thinking=False)
     config = _fill(config, max_turns=env.max_turns, reward_scale=env.reward_scale)

@@ -44,7 +44,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "mage-webshop": {**_MAGE, **_WEBSHOP},
     "lamer-webshop": {**_LAMER, **_WEBSHOP},
     "mage-alfworld": {**_MAGE, **_ALFWORLD},
-    "lamer-alfworld": {**_LAMER, **_ALFWORLD},
+    "lamer-alfworld": {**_LAMER, **_ALFWORLD, "env_option": {"task_types": "pick,look,clean,heat"}},
 }
 
 

@@ -26,6 +26,7 @@ _CAVEATS = {  # by whether the catalogue is generated, and whether there is spaC
 
 class WebShop:
     max_turns = 12
+    choice_caveat = "The searches are given, which makes this easier than WebShop."
     rules = (
         "You are in an online shop. Buy the one product that meets the whole request: its kind, qualities, "
         "options and price. An action is search[words] or click[label]. Open a product, click a value "
