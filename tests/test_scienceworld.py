@@ -145,7 +145,7 @@ def test_bees_fly_the_same_way_whether_or_not_actions_are_listed():
 
 
 @engines
-def test_another_process_plays_the_same_task_and_its_jvm_dies_with_it():
+def test_another_process_plays_the_same_task_and_its_jvm_dies_with_it(tmp_path):
     env = ScienceWorld(UNSTEADY, list_actions=True)
     here = follow_expert(env, env.reset(5, "test"))
     with subprocess.Popen(
@@ -153,6 +153,7 @@ def test_another_process_plays_the_same_task_and_its_jvm_dies_with_it():
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         text=True,
+        cwd=tmp_path,
         env={**os.environ, "PYTHONHASHSEED": "123"},
     ) as process:
         jvm = int(process.stdout.readline())
@@ -163,6 +164,7 @@ def test_another_process_plays_the_same_task_and_its_jvm_dies_with_it():
     while is_running(jvm) and time.monotonic() < deadline:
         time.sleep(0.05)
     assert not is_running(jvm)
+    assert not list(tmp_path.iterdir())
 
 
 @engines

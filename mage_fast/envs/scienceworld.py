@@ -103,12 +103,13 @@ class Simulator:
 
     def __init__(self) -> None:
         from py4j.java_gateway import GatewayParameters, JavaGateway, launch_gateway
-        from scienceworld.constants import JAR_PATH
+        from scienceworld.constants import BASEPATH, JAR_PATH
 
         java = _find_java()
         try:
             port, token, self.process = launch_gateway(
                 classpath=JAR_PATH,
+                cwd=BASEPATH,  # it reads its table of object types from there, or else writes one
                 java_path=java,
                 javaopts=list(_JVM_OPTIONS),
                 die_on_exit=True,  # when its input closes, so even if this process is killed
@@ -229,7 +230,7 @@ def _parse_tasks(text: str) -> tuple[str, ...]:
 def _find_java() -> str:
     home = os.environ.get("JAVA_HOME")
     if java := shutil.which(os.path.join(home, "bin", "java") if home else "java"):
-        return java
+        return os.path.abspath(java)
     if home:
         raise UsageError(f"scienceworld needs Java, and JAVA_HOME={home} has no bin/java: unset JAVA_HOME")
     raise _java_error("there is no java on the PATH")
