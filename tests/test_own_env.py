@@ -62,7 +62,7 @@ def test_a_file_runs_in_workers_too():
         (TURNS, "population = dict(a=1)", "reset(self, seed, split, opponent, seat)"),
         (TURNS, "population = ['a']", "population must be a dict"),
         (TURNS, "max_turns = None", "max_turns must be a positive integer"),
-        (TURNS, "workers = -1", "workers must be 0 or a positive integer"),
+        (TURNS, "default_workers = -1", "default_workers must be 0 or a positive integer"),
         (TURNS, "def rules(self): ...", "rules must be a string"),
         ("doors: int = 3", "doors: int = 1", "doors must be at least 2"),
     ],

@@ -6,8 +6,8 @@ import time
 
 import pytest
 
-from mage_fast.envs import scienceworld
-from mage_fast.envs.scienceworld import ScienceWorld, simulator
+from mage_fast.envs.scienceworld.env import ScienceWorld
+from mage_fast.envs.scienceworld.simulator import Simulator, simulator, stop_simulator
 from mage_fast.errors import UsageError
 from running import read, rows_of, run
 
@@ -20,7 +20,7 @@ UNSTEADY = "find-animal"
 
 OTHER_PROCESS = f"""
 import sys
-from mage_fast.envs.scienceworld import ScienceWorld, simulator
+from mage_fast.envs.scienceworld.env import ScienceWorld, simulator
 
 env = ScienceWorld("{UNSTEADY}", list_actions=True)
 steps = [env.reset(5, "test")]
@@ -34,7 +34,7 @@ sys.stdin.read()
 @pytest.fixture(scope="module", autouse=True)
 def no_jvm_afterwards():
     yield
-    scienceworld.stop_simulator()
+    stop_simulator()
 
 
 def follow_expert(env, first):
@@ -199,7 +199,7 @@ def test_mage_trains():
     plays = [row for row in rows_of(out) if row["kind"] == "play"]
     assert len(plays) >= 4
     assert any(row["valid"] for row in plays)
-    assert [line["iteration"] for line in read(f"{out}/metrics.jsonl")] == [1]
+    assert read(f"{out}/metrics.jsonl")[0]["grad_norm"] > 0
 
 
 @engines
@@ -248,11 +248,11 @@ def test_a_wrong_or_broken_java_is_named(monkeypatch, tmp_path):
         ScienceWorld()
     program(tmp_path / "bin" / "java")
     with pytest.raises(UsageError, match="bin/java does not start: run "):
-        scienceworld.Simulator()
+        Simulator()
 
 
 @engines
 def test_a_java_with_the_usual_hashes_is_refused(monkeypatch):
     monkeypatch.setenv("_JAVA_OPTIONS", "-XX:+UnlockExperimentalVMOptions -XX:hashCode=5")
     with pytest.raises(UsageError, match="ignores -XX:hashCode, so tasks would not repeat"):
-        scienceworld.Simulator()
+        Simulator()

@@ -68,7 +68,7 @@ class Tidy:
     rules = "Go on."
     cases = 3
     caveat = "Made-up data."
-    workers = 2
+    default_workers = 2
 
     def reset(self, seed, split):
         self._fails, self._file = seed % 3 == 0, Path(f"open-{os.getpid()}-{id(self)}")

@@ -96,7 +96,11 @@ def _is_options(value: object) -> bool:
 
 _ATTRIBUTES = {
     **dict.fromkeys(("rules", "caveat", "choice_caveat"), (lambda value: isinstance(value, str), "a string")),
-    "workers": (lambda value: isinstance(value, int) and value >= 0, "0 or a positive integer"),
+    "default_workers": (lambda value: isinstance(value, int) and value >= 0, "0 or a positive integer"),
+    "default_timeout": (
+        lambda value: _is_finite(value) and 0.01 <= value <= 10**6,
+        "from 0.01 to 1e6 seconds",
+    ),
     "max_turns": (_is_count, "a positive integer"),
     "cases": (_is_count, "a positive integer"),
     "reward_scale": (_is_finite, "a finite number"),

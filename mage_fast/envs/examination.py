@@ -67,7 +67,7 @@ def examine(env: EnvSpec, elsewhere: EnvSpec) -> Iterator[Verdict]:
 
 
 def _tasks(env: EnvSpec) -> list[Task]:
-    count = _SLOW_TASKS if env.workers else _TASKS
+    count = _SLOW_TASKS if env.default_workers else _TASKS
     return [any_task(env, seed, "train" if seed < count // 2 else "test") for seed in range(count)]
 
 

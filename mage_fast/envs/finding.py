@@ -18,7 +18,7 @@ BUILT_IN = {
     "minesweeper": "mage_fast.envs.minesweeper:MineSweeper",
     "webshop": "mage_fast.envs.webshop.env:WebShop",
     "alfworld": "mage_fast.envs.alfworld.env:AlfWorld",
-    "scienceworld": "mage_fast.envs.scienceworld:ScienceWorld",
+    "scienceworld": "mage_fast.envs.scienceworld.env:ScienceWorld",
 }
 # What follows the prefix is the adapter's first argument.
 ADAPTERS = {

@@ -12,7 +12,6 @@ from mage_fast.envs.pool import WorkerPool
 from mage_fast.envs.population import whole_shares
 from mage_fast.envs.protocol import Split, Step
 from mage_fast.errors import UsageError, first_line
-from mage_fast.settings.config import Config
 from mage_fast.waiting import Wait, Waiting, run_together
 
 Asked = TypeVar("Asked")
@@ -46,7 +45,8 @@ class EnvSpec:
     choice_options: dict[str, object] = field(default_factory=dict)
     caveat: str = ""
     choice_caveat: str = ""
-    workers: int = 0  # that it asks for, whatever the run gives it
+    default_workers: int = 0  # also marks it as slow, whatever the run gives it
+    default_timeout: float = 120.0
     has_expert: bool = False
     has_expert_notes: bool = False
     variants: dict[str, "EnvSpec"] = field(default_factory=dict)  # for evaluation, by their options
@@ -77,7 +77,7 @@ class EnvSpec:
 
 _PLAIN_ATTRIBUTES = (
     *("max_turns", "reward_scale", "timeout_reward", "cases", "ceilings"),
-    *("caveat", "choice_caveat", "workers"),
+    *("caveat", "choice_caveat", "default_workers", "default_timeout"),
 )
 
 
@@ -85,15 +85,19 @@ def load_env(
     name: str,
     options: Mapping[str, object],
     workers: int | None = None,
-    timeout: float = Config.env_timeout,
+    timeout: float | None = None,
     hash_seed: int = 0,
 ) -> EnvSpec:
-    """Makes one instance in this process, to read its attributes. None workers are those that it asks for."""
+    """Makes one instance in this process, to read its attributes. None takes the value that it asks for."""
     attributes, changes = _read_attributes(name, options)
-    size = attributes.get("workers", 0) if workers is None else workers
+    size = attributes.get("default_workers", 0) if workers is None else workers
     if size and "__main__" in name.split(":"):
         raise UsageError(f"a worker cannot import {name}: name its file, or set --env-workers 0")
-    pool = WorkerPool(size, timeout, hash_seed) if size else None
+    pool = (
+        WorkerPool(size, timeout or attributes.get("default_timeout", EnvSpec.default_timeout), hash_seed)
+        if size
+        else None
+    )
 
     def source(chosen: Mapping[str, object]) -> Callable[[], Instance]:
         return (

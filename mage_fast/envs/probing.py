@@ -34,7 +34,7 @@ def offers_legal_actions(env: EnvSpec) -> bool:
 
 def sample_text(env: EnvSpec) -> Iterator[str]:
     """What it says under random play, whatever the number of workers. Trials will show any failure."""
-    episodes = _SLOW_EPISODES if env.workers else _EPISODES
+    episodes = _SLOW_EPISODES if env.default_workers else _EPISODES
     texts: list[list[str]] = [[] for _ in range(episodes)]
     env.run(or_failure(env.using(partial(_listen, env, seed, texts[seed]))) for seed in range(episodes))
     for heard in texts:
@@ -45,7 +45,7 @@ def _listen(env: EnvSpec, seed: int, heard: list[str], instance: Instance) -> Wa
     rng = random.Random(seed)
     step = yield from any_task(env, seed).start(instance)
     heard.append((yield from instance.call("rules")))
-    for _ in range(min(env.max_turns, _SLOW_TURNS) if env.workers else env.max_turns):
+    for _ in range(min(env.max_turns, _SLOW_TURNS) if env.default_workers else env.max_turns):
         heard += (step.text, step.hint, step.task, *(step.legal_actions or ()))
         if step.done or not step.legal_actions:
             break

@@ -31,7 +31,7 @@ class Config:
         default_factory=dict, metadata={"help": "an option of the environment; may be repeated"}
     )
     env_workers: int = _setting(None, "processes that each run one trial's environment; 0: this one", 0, 512)
-    env_timeout: float = _setting(120.0, "seconds that a worker may take over one call", 0.01, 10**6)
+    env_timeout: float = _setting(None, "seconds that a worker may take over one call", 0.01, 10**6)
     algo: Algo = _setting("mage", "how the model learns, from rewards or from an expert")
     expert: str = _setting(ENV_EXPERT, "whom to imitate: env, or a JSON Lines file of chat messages")
 

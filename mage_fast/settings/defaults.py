@@ -47,7 +47,7 @@ def resolve_env(config: Config) -> tuple[Config, EnvSpec]:
     config = with_algo_defaults(config)
     with closing(load_env(config.env, config.env_option, config.env_workers, config.env_timeout)) as env:
         can_choose = offers_legal_actions(env)
-    config = _fill(config, env_workers=env.workers)
+    config = _fill(config, env_workers=env.default_workers, env_timeout=float(env.default_timeout))
     is_easier = env.choice_caveat and config.model != "tiny"  # which could not write an action
     needs_text = config.thinking or is_easier or options_against_choice(config, env)
     config = _fill(config, actions="choice" if can_choose and not needs_text else "text")

@@ -24,7 +24,7 @@ _TASK_OPENING = "Your task is to: "
 
 class AlfWorld:
     max_turns = 30
-    workers = 8
+    default_workers = 8
     rules = (
         "You do a household task in one room, by typing one command a turn. "
         "You see what a receptacle holds once you go to it, and open it if it is closed. "

@@ -1,4 +1,4 @@
-"""ScienceWorld, on its own simulator. A process has one JVM, which all of its instances share."""
+"""ScienceWorld's simulator. A process has one JVM, which all of its instances share."""
 
 import atexit
 import os
@@ -7,16 +7,14 @@ import shutil
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
-from mage_fast.envs.protocol import Split, Step
-from mage_fast.errors import UsageError, needs_extra, unknown_name
+from mage_fast.envs.protocol import Split
+from mage_fast.errors import UsageError
 
-WIN_REWARD = 10.0
-_FULL_SCORE = 100
-_REFUSALS = ("No known action matches", "Unknown action.", "ERROR: Unknown response", "ERROR: Value out of")
-_QUESTION = "Ambiguous request"
+FULL_SCORE = 100
+QUESTION = "Ambiguous request"
 _JVM_OPTIONS = (
     # The simulator walks sets of objects in the order of their identity hashes, which depend on all that
     # the JVM did before. This gives every object the hash 1.
@@ -36,65 +34,6 @@ class World:
     easy: bool
 
 
-class ScienceWorld:
-    max_turns = 100
-    workers = 8
-    rules = (
-        "You carry out a science task in a house, with one command a turn. Focusing on an object gives it as "
-        "your answer, and a wrong answer fails the task. If asked which action you meant, give its number."
-    )
-
-    def __init__(self, tasks: str = "all", easy: bool = False, list_actions: bool = False) -> None:
-        self._tasks, self._easy, self._lists_actions = _parse_tasks(tasks), easy, list_actions
-        self.cases = len(self._tasks)
-        _find_java()
-
-    def reset(self, seed: int, split: Split) -> Step:
-        engine, task = simulator(), self._tasks[seed % self.cases]
-        self.world = World(task, random.Random(seed).choice(engine.variations(task, split)), self._easy)
-        self._plan: list[str] = []  # the expert's actions, from the start of an episode
-        first = self.restart()
-        commands = ", ".join(engine.strings(engine.server.getPossibleActions()))
-        return replace(first, task=f"{engine.server.getTaskDescription()}\nCommands: {commands}.")
-
-    def restart(self) -> Step:
-        self._actions: list[str] = []
-        self._score = 0  # so that the first turn also pays any points that the task starts with
-        engine = simulator()
-        return self._await_action(engine, engine.play(self.world, ()))
-
-    def step(self, action: str) -> Step:
-        engine, actions = simulator(), [*self._actions, action.strip()]
-        text = engine.play(self.world, actions)
-        self._actions, score = actions, engine.score()
-        if score < 0:
-            return Step(f"{text}\nYou have failed the task.", done=True)
-        reward, self._score = (score - self._score) * WIN_REWARD / _FULL_SCORE, score
-        if engine.is_won():
-            return Step(f"{text}\nYou have completed the task.", reward, done=True, success=True)
-        return self._await_action(engine, text, reward)
-
-    def expert_action(self) -> str:
-        turn = len(self._actions)
-        if self._plan[:turn] != self._actions or len(self._plan) == turn:
-            self._plan = simulator().gold_path(self.world, self._actions)
-        return self._plan[turn]
-
-    def _await_action(self, engine: "Simulator", text: str, reward: float = 0.0) -> Step:
-        server = engine.server
-        question = text if text.startswith(_QUESTION) else ""
-        state = (server.freeActionLook(), server.freeActionInventory(), str(engine.score()), question)
-        legal = engine.strings(server.getValidActionObjectCombinations()) if self._lists_actions else None
-        return Step(
-            text,
-            reward,
-            valid=not text.startswith(_REFUSALS),
-            anchor=_tidy("\n".join(state)),
-            legal_actions=legal,
-            hint="" if question else f"Objects: {', '.join(engine.strings(server.getPossibleObjects()))}.",
-        )
-
-
 class Simulator:
     """One JVM. It holds one world at a time, as its random generator and its objects' numbers are global.
 
@@ -105,7 +44,7 @@ class Simulator:
         from py4j.java_gateway import GatewayParameters, JavaGateway, launch_gateway
         from scienceworld.constants import BASEPATH, JAR_PATH
 
-        java = _find_java()
+        java = find_java()
         try:
             port, token, self.process = launch_gateway(
                 classpath=JAR_PATH,
@@ -148,7 +87,7 @@ class Simulator:
             remaining = ["look around", *actions]
         for turn, action in enumerate(remaining, len(actions) - len(remaining)):
             self._seed(world, turn)
-            self._text = _tidy(self.server.step(action))
+            self._text = tidy(self.server.step(action))
         self._seed(world, len(actions))
         agent = self.server.agentInterface().get()
         if agent.isInErrorState():  # its next step would pass this off as the player's failure
@@ -164,7 +103,7 @@ class Simulator:
         """These actions, and then those with which the simulator's gold agent wins."""
         from py4j.protocol import Py4JJavaError
 
-        if self.play(world, actions).startswith(_QUESTION):
+        if self.play(world, actions).startswith(QUESTION):
             actions = [*actions, "cancel"]  # or the agent's first action would be taken for the answer
         # The agent does not look at the progress so far, and focusing twice can fail a task.
         for start in (actions, [*actions, "reset task"]):
@@ -179,7 +118,7 @@ class Simulator:
 
     def score(self) -> int:
         """Up to 100, or -100 once the task is failed."""
-        return round(_FULL_SCORE * self.server.getScore())
+        return round(FULL_SCORE * self.server.getScore())
 
     def is_won(self) -> bool:
         return self.server.getCompleted() and self.score() > 0
@@ -213,21 +152,7 @@ def stop_simulator() -> None:
         known.stop()
 
 
-def _parse_tasks(text: str) -> tuple[str, ...]:
-    """Reads `all`, or names and numbers separated by commas."""
-    with needs_extra("scienceworld", "scienceworld"):
-        from scienceworld.constants import ID2TASK
-    names = tuple(ID2TASK.values())
-    chosen = [ID2TASK.get(entry, entry) for entry in map(str.strip, text.split(","))]
-    if chosen == ["all"]:
-        return names
-    for name in chosen:
-        if name not in names:
-            raise unknown_name("ScienceWorld task", name, [*names, *ID2TASK])
-    return tuple(name for name in names if name in chosen)
-
-
-def _find_java() -> str:
+def find_java() -> str:
     home = os.environ.get("JAVA_HOME")
     if java := shutil.which(os.path.join(home, "bin", "java") if home else "java"):
         return os.path.abspath(java)
@@ -247,5 +172,5 @@ def _java_error(problem: str) -> UsageError:
     return UsageError(f"scienceworld needs Java, and {problem}: run {command} (or {without_root})")
 
 
-def _tidy(text: str) -> str:
+def tidy(text: str) -> str:
     return "\n".join(" ".join(line.split()) for line in text.splitlines() if line.strip())
