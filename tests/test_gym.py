@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from mage_fast.envs.finding import env_factory
 from mage_fast.envs.gym import Gem, Gym
 from mage_fast.envs.loading import load_env
 from mage_fast.errors import UsageError
@@ -59,7 +60,7 @@ SUMS = "rg:chain_sum"
 def dice(right="", wrong="", **options):
     assert right in DICE
     Path("dice.py").write_text(DICE.replace(right, wrong))
-    return load_env("gym:dice.py:Dice", options).make()
+    return env_factory("gym:dice.py:Dice", options)()
 
 
 def life(make, seed, actions):
@@ -227,7 +228,7 @@ def test_bisection_wins_held_out_numbers_and_a_restart_keeps_the_number():
 
 @engines
 def test_a_near_miss_is_no_success_and_an_unreadable_move_is_invalid():
-    env = load_env(f"gem:{GUESS}", {"max_turns": "1", "max_number": "1000"}).make()
+    env = env_factory(f"gem:{GUESS}", {"max_turns": "1", "max_number": "1000"})()
     assert "between 1 and 1000" in env.reset(0, "train").task
     step = env.step("500")
     assert (env.max_turns, step.done, step.valid, step.success) == (1, True, True, False)

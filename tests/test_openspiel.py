@@ -11,6 +11,7 @@ import pyspiel
 import pytest
 
 from mage_fast.envs import openspiel
+from mage_fast.envs.finding import env_factory
 from mage_fast.envs.loading import load_env
 from mage_fast.envs.openspiel import SEARCHED_BLIND, OpenSpiel, choose_move
 from mage_fast.errors import UsageError
@@ -181,7 +182,7 @@ def test_an_illegal_move_changes_nothing_and_case_is_forgiven():
 
 
 def test_a_game_takes_parameters_and_rules():
-    env = load_env("openspiel:connect_four(columns=5)", {"rules": "Line up four."}).make()
+    env = env_factory("openspiel:connect_four(columns=5)", {"rules": "Line up four."})()
     assert env.reset(0, "train").legal_actions == ("x0", "x1", "x2", "x3", "x4")
     assert env.rules == "Connect Four. Line up four."
 
@@ -216,7 +217,7 @@ def test_an_unsuitable_game_is_refused_with_the_reason(game, cause):
 def test_the_advice_for_a_simultaneous_game_works():
     with pytest.raises(UsageError) as refusal:
         OpenSpiel("matrix_rps")
-    env = load_env(str(refusal.value).partition("try ")[2], {}).make()
+    env = env_factory(str(refusal.value).partition("try ")[2], {})()
     rewards = {
         play(env, env.reset(seed, "train", "random", 1), at_random(0))[-1].reward for seed in range(20)
     }

@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 
 from mage_fast.envs.loading import load_env
+from mage_fast.envs.probing import offers_legal_actions
 from mage_fast.envs.webshop import env as env_module
 from mage_fast.envs.webshop import files, nouns
 from mage_fast.envs.webshop.catalogue import Instruction, parse_products
@@ -305,7 +306,7 @@ def test_the_caveat_names_generated_data_and_missing_spacy(monkeypatch, data, ha
 )
 def test_a_bad_option_is_refused(options, message):
     with pytest.raises(UsageError, match=message):
-        load_env("webshop", options).offers_legal_actions()
+        offers_legal_actions(load_env("webshop", options))
 
 
 @pytest.mark.parametrize("module", ["bm25s", "rapidfuzz"])
@@ -358,7 +359,7 @@ def test_files_in_each_others_place_are_refused():
 
 def test_mage_trains_on_it():
     options = f"--env-option data={shutil.copytree(DATA, 'data')} --env-option partial_credit=true"
-    sizes = "--iterations 1 --groups 1 --group-size 16 --episodes 2"
+    sizes = "--iterations 1 --groups 4 --group-size 4 --episodes 2 --temperature 100"  # so that some buy
     out = run(f"--algo mage --env webshop {options} {sizes}")
     rows = rows_of(out)
     assert all(row["valid"] for row in rows)
