@@ -89,7 +89,7 @@ def test_a_presets_thinking_gives_way_where_a_run_cannot_think(chosen):
 def test_a_preset_runs_with_a_small_model_and_small_sizes(preset, model):
     ship(STRIPS_THINKING)
     sizes = "--groups 2 --group-size 2 --iterations 1 --max-reply-tokens 4 --max-turns 2 --eval-trials 2"
-    out = run(f"{preset} --model {model}", sizes=sizes)
+    out = run(f"{preset} --model {model} --env-workers 0", sizes=sizes)
     assert read(f"{out}/config.json")["thinking"] == (model == "shipped" and preset.startswith("mage"))
     assert read(f"{out}/metrics.jsonl")[0]["sampled_tokens"] > 0
     assert read(f"{out}/eval.json")["trials"] == 2

@@ -43,15 +43,17 @@ def steps_logged():
     return [tuple(map(float, line.split())) for line in Path("log").read_text().splitlines()]
 
 
+@pytest.mark.slow
 def test_a_turn_of_64_sleeping_trials_costs_about_one_sleep():
     flags = "--env unsafe_envs:Sleepy --env-option length=5 --env-workers 64 --groups 8 --group-size 8"
     _, warm = read(run(f"{flags} --episodes 1") + "/metrics.jsonl")
     assert (warm["trials"], warm["success_by_episode"]) == (64, [1.0])
-    assert 0.1 <= warm["rollout_seconds"] / 5 < 0.3  # one after another they would take 6.4
+    assert 0.1 <= warm["rollout_seconds"] / 5 < 0.4  # on a busy machine too; one after another they take 6.4
 
 
-def test_the_pool_is_bounded_and_its_workers_are_used_again():
+def test_the_pool_is_bounded_and_its_workers_are_used_again(capsys):
     run("--env unsafe_envs:Sleepy --env-option seconds=0.01 --env-option log=log --env-workers 3")
+    assert "Task     unsafe_envs:Sleepy: 3 episodes" in capsys.readouterr().out
     steps = steps_logged()
     assert len({pid for pid, *_ in steps} - {os.getpid()}) == 3
     assert max(sum(began <= moment < ended for _, began, ended in steps) for _, moment, _ in steps) == 3

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import time
+from dataclasses import replace
 from enum import StrEnum
 from pathlib import Path
 
@@ -27,7 +28,7 @@ class Sleepy(Walk):
         if self._log:
             with open(self._log, "a") as log:
                 log.write(f"{os.getpid()} {began} {time.monotonic()}\n")
-        return super().step(action)
+        return replace(super().step(action), legal_actions=("on", "over"))  # so that the model is asked
 
 
 FAULTS = {

@@ -22,6 +22,13 @@ _PIPED_WIDTH = 200  # rich would squeeze a table into 80 columns
 
 
 class _Console(Console):
+    """Prints text as it is: rich would read `module:Class:` as an emoji."""
+
+    def __init__(self, stderr: bool = False, quiet: bool = False) -> None:
+        super().__init__(
+            stderr=stderr, quiet=quiet, highlight=False, markup=False, emoji=False, soft_wrap=True
+        )
+
     def on_broken_pipe(self) -> None:
         """rich would exit. Ctrl-C also ends the `tee` that a run prints to, and the run has yet to save."""
         self.quiet = True
@@ -30,10 +37,10 @@ class _Console(Console):
 
 class Display:
     def __init__(self) -> None:
-        self._console = _Console(highlight=False, markup=False, soft_wrap=True, quiet=not ranks.leads())
+        self._console = _Console(quiet=not ranks.leads())
         if not self._console.is_terminal:
             self._console.width = _PIPED_WIDTH
-        self._errors = _Console(stderr=True, highlight=False, markup=False, soft_wrap=True)
+        self._errors = _Console(stderr=True)
         self._bars = Progress(
             "{task.description}",
             BarColumn(),
