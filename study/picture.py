@@ -32,7 +32,7 @@ def main() -> None:
     for name, label in _CEILINGS.items():
         level = metrics[-1]["ceilings"][name]
         axes.axhline(level, color="grey", linestyle=":", linewidth=1)
-        axes.annotate(label, (0, level), (0, 3), textcoords="offset points", color="dimgrey", fontsize=9)
+        axes.text(iterations[-1], level + 0.015, label, ha="right", color="dimgrey", fontsize=9)
     axes.set(xlabel="iteration", ylabel="chips won in training", ymargin=0.12)
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False, loc="lower right", ncols=len(episodes))
