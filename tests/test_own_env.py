@@ -3,12 +3,15 @@
 import re
 import shlex
 import shutil
+import sys
+from contextlib import closing
 from importlib import import_module
 from pathlib import Path
 
 import pytest
 
 from mage_fast import doctor
+from mage_fast.envs.loading import Task, load_env
 from mage_fast.errors import UsageError
 from running import read, run
 
@@ -16,6 +19,7 @@ pytestmark = pytest.mark.usefixtures("in_an_empty_folder")
 ROOT = Path(__file__).parents[1]
 EXAMPLE, PAGE = (ROOT / "examples/doors.py").read_text(), (ROOT / "docs/own-environment.md").read_text()
 TURNS, DRAW = "max_turns = 1", "random.Random(seed).choice(self.doors)"
+COUNTING = DRAW, f"{DRAW}; self.count = map(str, range(9))"
 RESTART = '"""Starts the next episode of the same task."""'
 
 
@@ -86,6 +90,22 @@ def test_a_mistake_is_named(right, wrong, cause):
             "restart",
             "restart must keep the task",
         ),
+        *(
+            (
+                ('.", legal_actions', f'.", {field}=next(self.count), anchor="", legal_actions', *COUNTING),
+                "restart",
+                field,
+            )
+            for field in ("task", "hint")
+        ),
+        ((DRAW, "self.doors[seed]"), "steps", "IndexError"),
+        ((TURNS, "max_turns = 2", "done=True", "done=won"), "steps", "every step must"),
+        (
+            (TURNS, "variants = ({'doors': 4},)", DRAW, f"{DRAW}; 1 / (4 - len(self.doors))"),
+            "held out",
+            "doors=4",
+        ),
+        ((DRAW, f"{DRAW}; self.rules = str(random.random())"), "same seed", "from its seed alone"),
         (("reward=float(won)", 'reward=float("inf") if won else 0.0'), "steps", "reward of inf"),
         (("reward=float(won)", "reward=1 / (not won)"), "steps", "doors.py"),
         ((DRAW, "self.doors[hash(str(seed)) % 3]"), "other process", "hash()"),
@@ -99,6 +119,44 @@ def test_the_doctor_finds_a_mistake(changes, check, cause, capsys):
     printed = capsys.readouterr().out
     assert re.findall(r"^(.*?) +FAILED", printed, re.MULTILINE) == [check]
     assert cause in printed
+
+
+def test_the_doctor_finds_a_task_in_the_rules(capsys):
+    doctor.main(edited(DRAW, 'self.doors[0]; self.rules = f"Room {seed}."').split())
+    assert "FAILED" not in capsys.readouterr().out
+
+
+def test_a_bug_in_the_constructor_keeps_its_traceback():
+    with pytest.raises(UsageError, match="cannot create environment") as error:
+        run(edited("range(doors)", "range(None)"))
+    assert 'doors.py", line' in error.value.trace
+
+
+def test_a_file_may_import_its_neighbours_and_define_dataclasses(monkeypatch):
+    monkeypatch.setattr("sys.path", list(sys.path))
+    Path("task").mkdir()
+    Path("task/prizes_beside.py").write_text("PRIZE = 7.0")
+    more = (
+        "from prizes_beside import PRIZE\nfrom dataclasses import *\n@dataclass\nclass Note:\n    text: 'str'"
+    )
+    edited("import random", f"import random\n{more}", "float(won)", "PRIZE")
+    shutil.move("doors.py", "task")
+    out = run("--env task/doors.py:Doors --env-workers 1 --iterations 1")
+    assert read(f"{out}/metrics.jsonl")[0]["return_by_episode"] == [7, 7, 7]
+
+
+def test_an_edit_reaches_no_worker_of_a_run_that_has_begun():
+    edited("float(won)", "1.0")
+    with closing(load_env("doors.py:Doors", {}, workers=1)) as env:
+        edited("float(won)", "-5.0")
+
+        def play(instance):
+            yield from Task(0, "train").start(instance)
+            return (yield from instance.call("step", "0")).reward
+
+        assert env.run([env.using(play)]) == [1]
+    env = load_env("doors.py:Doors", {})
+    assert env.run([env.using(play)]) == [-5]
 
 
 def test_the_doctor_names_a_missing_method():

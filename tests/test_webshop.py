@@ -96,6 +96,17 @@ def test_records_are_read_as_upstream_reads_them(products):
     assert [products[asin].price for asin in ("T01", "T03", "T04", "T07")] == [49.99, 100, 1299, 100]
 
 
+def test_an_option_that_ends_in_a_slash_can_be_clicked():
+    catalogue = [json.loads((DATA / name).read_text()) for name in NAMES]
+    catalogue[0][0]["customization_options"] = {"size": [{"value": "queen/"}]}
+    env = WebShop(data=write(catalogue))
+    tasks = (env.reset(seed, split) for seed in range(500) for split in ("train", "test"))
+    next(first for first in tasks if "size: queen |" in first.task)
+    assert env.step(env.expert_action()).valid
+    env.step("click[t01]")
+    assert env.step("click[queen |]").valid
+
+
 def test_a_list_is_read_in_pieces_and_only_as_far_as_asked(monkeypatch):
     monkeypatch.setattr(files, "_LONGEST_RECORD", 2000)
     catalogue = generate(100)

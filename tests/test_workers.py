@@ -14,6 +14,7 @@ import pytest
 import unsafe_envs
 from mage_fast import evaluate
 from mage_fast.errors import UsageError, run_command
+from mage_fast.runs import evaluation
 from running import SMALL, read, rows_of, run
 
 pytestmark = pytest.mark.usefixtures("in_an_empty_folder")
@@ -143,6 +144,18 @@ def test_evaluation_leaves_failures_out_and_says_so(capsys):
     assert (results["trials"], results["without"]["memory"]["trials"]) == (16, 16)
     assert (results["failed_trials"], results["diversity"]["tasks"]) == (24, 2)
     assert "Left out: 24 trials" in capsys.readouterr().out
+
+
+def test_a_part_of_the_evaluation_that_fails_does_not_cost_the_others(capsys, monkeypatch):
+    monkeypatch.setattr(unsafe_envs.Faulty, "variants", ({"broken": 3}, {"broken": 0}), raising=False)
+    step = unsafe_envs.Faulty.step
+    monkeypatch.setattr(unsafe_envs.Faulty, "step", lambda *given: 1 / 0 if calls else step(*given))
+    calls, diversity = [], evaluation._diversity
+    monkeypatch.setattr(evaluation, "_diversity", lambda *given: calls.append(1) or diversity(*given))
+    results = read(run(f"{FAULTY} --eval-trials 9") + "/eval.json")
+    assert (results["trials"], list(results["variants"]), results["diversity"]) == (6, ["broken=0"], None)
+    assert "lacks its part for broken=3, as 9 of 9 trials failed" in capsys.readouterr().err
+    assert "broken=0" in Path("run/report.html").read_text()
 
 
 @pytest.mark.parametrize("workers", [0, 2])

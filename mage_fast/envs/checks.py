@@ -53,23 +53,6 @@ RESULT_CHECKS: dict[str, Callable[[object], object]] = {
 }
 
 
-def plain(result: Any) -> Any:
-    """In built-in types: the trainer could not unpickle a class from the user's file, such as an enum."""
-    if not isinstance(result, Step):
-        return str.__str__(result) if isinstance(result, str) else result
-    return Step(
-        plain(result.text),
-        float(result.reward),
-        bool(result.done),
-        bool(result.success),
-        bool(result.valid),
-        None if result.anchor is None else plain(str(result.anchor)),
-        None if result.legal_actions is None else tuple(map(plain, result.legal_actions)),
-        plain(result.hint),
-        plain(result.task),
-    )
-
-
 def _is_finite(value: Any) -> bool:
     try:
         return math.isfinite(value)

@@ -8,14 +8,15 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
+from itertools import cycle, product
 from typing import NamedTuple, TypeAlias
 
-from mage_fast.envs.checks import plain
 from mage_fast.envs.failures import EnvFailure
 from mage_fast.envs.instances import Instance
 from mage_fast.envs.loading import EnvSpec, Task
-from mage_fast.envs.probing import any_task
 from mage_fast.envs.protocol import Step
+from mage_fast.envs.worker import plain
+from mage_fast.trials.tasks import evaluation_tasks, training_tasks
 from mage_fast.waiting import Waiting, run_alone
 
 _TASKS, _SLOW_TASKS = 24, 4
@@ -55,8 +56,10 @@ def examine(env: EnvSpec, elsewhere: EnvSpec) -> Iterator[Verdict]:
     }
     if not env.pool:
         checks["side by side"] = partial(_side_by_side, env, scripts)
+    if env.held_out or env.variants:
+        checks["held out"] = partial(_held_out, env)
     if env.has_expert:
-        checks["expert"] = partial(_expert, env, _tasks(env))
+        checks["expert"] = partial(_expert, env)
     for name, check in checks.items():
         try:
             yield Verdict(name, True, check())
@@ -66,15 +69,33 @@ def examine(env: EnvSpec, elsewhere: EnvSpec) -> Iterator[Verdict]:
                 return
 
 
-def _tasks(env: EnvSpec) -> list[Task]:
-    count = _SLOW_TASKS if env.default_workers else _TASKS
-    return [any_task(env, seed, "train" if seed < count // 2 else "test") for seed in range(count)]
+def _tasks(env: EnvSpec, count: int = 0) -> list[Task]:
+    """As a run would be dealt them, half from each split."""
+    half = (count or (_SLOW_TASKS if env.default_workers else _TASKS)) // 2
+    return [*training_tasks(env, 0, 1, half), *evaluation_tasks(env, env.population, half)]
+
+
+def _scripts(env: EnvSpec, tasks: Sequence[Task]) -> list[_Script]:
+    """In every other task an expert leads, so that winning moves are played too."""
+    led = cycle((False, env.has_expert))
+    return env.run(env.using(partial(_improvise, env, task, next(led))) for task in tasks)
 
 
 def _steps(env: EnvSpec, scripts: list[_Script]) -> str:
-    scripts += env.run(env.using(partial(_improvise, env, task)) for task in _tasks(env))
+    scripts += _scripts(env, _tasks(env))
     steps = sum(len(script.actions) for script in scripts)
-    return f"{steps} random actions in {len(scripts)} tasks gave sound steps and finite rewards"
+    return f"{steps} actions in {len(scripts)} tasks gave sound steps and finite rewards"
+
+
+def _held_out(env: EnvSpec) -> str:
+    parts = {name: (env, {name: 1.0}) for name in env.held_out}
+    parts |= {name: (variant, variant.population) for name, variant in env.variants.items()}
+    for name, (played, population) in parts.items():
+        try:
+            _scripts(played, evaluation_tasks(played, population, 2))
+        except EnvFailure as failure:
+            raise EnvFailure(f"with {name}, {failure}", failure.trace) from None
+    return f"played {'; '.join(parts)}"
 
 
 def _same_seed(env: EnvSpec, scripts: Sequence[_Script]) -> str:
@@ -85,22 +106,18 @@ def _same_seed(env: EnvSpec, scripts: Sequence[_Script]) -> str:
 
 
 def _other_seeds(env: EnvSpec, scripts: Sequence[_Script]) -> str:
-    for script in scripts:
-        moved = [replace(script, task=replace(script.task, seed=other.task.seed)) for other in scripts]
-        if any(seen != script.seen for seen in _replays(env, moved)):
+    for script, other in product(scripts, _tasks(env, _TASKS)):
+        moved = replace(script, task=replace(script.task, seed=other.seed))
+        if _replays(env, [moved]) != [script.seen]:
             return "other seeds give other tasks"
-    raise _Fault(f"{len(scripts)} seeds all played alike: reset seems to ignore its seed")
+    raise _Fault(f"{_TASKS} seeds all played alike: reset seems to ignore its seed")
 
 
 def _restart(env: EnvSpec, scripts: Sequence[_Script]) -> str:
-    def states(seen: Seen) -> Seen:
-        """A text may count the episodes, if there is an anchor. An opponent may play otherwise."""
-        shown = seen[:1] if env.population else seen
-        return [replace(s, text=s.text if s.anchor is None else "", hint="", task="") for s in shown]
-
     again = env.run(env.using(partial(_replay_twice, script)) for script in scripts)
-    firsts = [replace(script, seen=states(script.seen)) for script in scripts]
-    _compare(firsts, list(map(states, again)), "restart must keep the task")
+    if env.population:  # an opponent may play otherwise
+        again = [seen[:1] for seen in again]
+    _compare(scripts, again, "restart must keep the task")
     return "a restart gives the same " + ("opening" if env.population else "task")
 
 
@@ -121,7 +138,9 @@ def _side_by_side(env: EnvSpec, scripts: Sequence[_Script]) -> str:
     return "instances do not disturb each other"
 
 
-def _expert(env: EnvSpec, tasks: Sequence[Task]) -> str:
+def _expert(env: EnvSpec) -> str:
+    tasks = _tasks(env)
+
     def follow(task: Task, instance: Instance) -> Waiting[bool]:
         step = yield from task.start(instance)
         for _ in range(env.max_turns):
@@ -138,22 +157,29 @@ def _expert(env: EnvSpec, tasks: Sequence[Task]) -> str:
     return f"it won {sum(env.run(env.using(partial(follow, task)) for task in tasks))} of {len(tasks)} tasks"
 
 
-def _improvise(env: EnvSpec, task: Task, instance: Instance) -> Waiting[_Script]:
-    """Plays legal actions, or else words that it was shown. In every other task an expert leads."""
+def _improvise(env: EnvSpec, task: Task, by_expert: bool, instance: Instance) -> Waiting[_Script]:
+    """Plays legal actions, or else words that it was shown."""
     rng = random.Random(f"actions {task.seed}")
     actions: list[str] = []
-    seen = [(yield from task.start(instance))]
-    rules = yield from instance.call("rules")
+    seen = [(yield from _with_rules((yield from task.start(instance)), instance))]
     if seen[0].done:
         raise _Fault(f"with seed {task.seed}, the episode ended before its first turn")
     while not (step := seen[-1]).done and len(actions) < min(env.max_turns, _MAX_TURNS):
-        if env.has_expert and task.seed % 2:
+        if seen[0].legal_actions is not None and not step.legal_actions:
+            raise _Fault(f"reset lists legal actions, so every step must: none after {step.text!r:.80}")
+        if by_expert:
             actions.append((yield from instance.call("expert_action")))
         else:
-            words = re.findall(r"\w+", f"{rules} {seen[0].task} {step.text} {step.hint} 0 1 2")
+            words = re.findall(r"\w+", f"{seen[0].task} {step.text} {step.hint} 0 1 2")
             actions.append(rng.choice(step.legal_actions or words))
         seen.append((yield from instance.call("step", actions[-1])))
     return _Script(task, actions, seen)
+
+
+def _with_rules(first: Step, instance: Instance) -> Waiting[Step]:
+    """`reset` may put the task in the rules."""
+    rules = yield from instance.call("rules")
+    return replace(first, task=f"{first.task} {rules}".strip())
 
 
 def _replays(env: EnvSpec, scripts: Sequence[_Script]) -> list[Seen]:
@@ -167,12 +193,14 @@ def _replay(script: _Script, instance: Instance, meanwhile: Callable[[], object]
 
 
 def _replay_twice(script: _Script, instance: Instance) -> Waiting[Seen]:
-    yield from _replay(script, instance)
-    return (yield from _follow(script.actions, (yield from instance.call("restart")), instance))
+    first = yield from script.task.start(instance)
+    yield from _follow(script.actions, first, instance)
+    again = yield from instance.call("restart")
+    return (yield from _follow(script.actions, replace(again, task=again.task or first.task), instance))
 
 
 def _follow(actions: Sequence[str], first: Step, instance: Instance) -> Waiting[Seen]:
-    seen = [first]
+    seen = [(yield from _with_rules(first, instance))]
     for action in actions:
         if not seen[-1].done:
             seen.append((yield from instance.call("step", action)))
@@ -181,7 +209,6 @@ def _follow(actions: Sequence[str], first: Step, instance: Instance) -> Waiting[
 
 def _compare(scripts: Sequence[_Script], replays: Sequence[Seen], advice: str) -> None:
     for script, seen in zip(scripts, replays, strict=True):
-        # They can differ in length only after they have differed in `done`.
         for turn, steps in enumerate(zip(script.seen, seen, strict=False)):
             before, after = (asdict(plain(step)) for step in steps)
             for name in (name for name in before if before[name] != after[name]):

@@ -31,6 +31,10 @@ class EnvFailure(UsageError):
         return "\n".join(getattr(self, "__notes__", ()))
 
 
+class MostTrialsFailed(UsageError):
+    pass
+
+
 def or_failure(job: Generator[Asked, Any, Result]) -> Generator[Asked, Any, Result | EnvFailure]:
     try:
         return (yield from job)
@@ -55,7 +59,7 @@ class FailureLog:
         if 2 * len(failures) > len(outcomes):
             kinds = [_kind(failure) for failure in failures]
             commonest = failures[kinds.index(max(dict.fromkeys(kinds), key=kinds.count))]
-            raise UsageError(f"{len(failures)} of {len(outcomes)} trials failed: {commonest}")
+            raise MostTrialsFailed(f"{len(failures)} of {len(outcomes)} trials failed: {commonest}")
         return [outcome for outcome in outcomes if not isinstance(outcome, EnvFailure)]
 
 

@@ -2,10 +2,11 @@
 
 import importlib
 import inspect
-import runpy
+import sys
 from collections.abc import Callable, Mapping
 from functools import lru_cache, partial
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from mage_fast.errors import UsageError, first_line, unknown_name
@@ -27,6 +28,8 @@ ADAPTERS = {
     "gym": "mage_fast.envs.gym:Gym",
 }
 OTHER_FORMS = ("openspiel:GAME", "gem:ID", "gym:module:Class", "module:Class", "file.py:Class")
+# Users' files as a run first read them, which its workers are sent too: an edit must not reach some trials.
+pinned_files: dict[Path, bytes] = {}
 
 
 def env_factory(name: str, options: Mapping[str, object]) -> Callable[[], Any]:
@@ -44,15 +47,18 @@ def find_class(name: str) -> Any:
     if not source:
         raise unknown_name("environment", name, [*BUILT_IN, *OTHER_FORMS])
     is_file = source.endswith(".py")
-    if is_file and not Path(source).is_file():
-        raise UsageError(f"environment {name}: there is no file {source}")
+    if is_file and (path := Path(source).resolve()) not in pinned_files:
+        try:
+            pinned_files[path] = path.read_bytes()
+        except OSError as error:
+            problem = (
+                f"cannot read {source}: {error.strerror}" if path.is_file() else f"there is no file {source}"
+            )
+            raise UsageError(f"environment {name}: {problem}") from error
     if not is_file and not all(part.isidentifier() for part in source.split(".")):
         raise UsageError(f"environment {name}: {source} is neither a module's name nor a .py file")
     try:
-        if is_file:
-            names = _run_file(Path(source).resolve(), Path(source).read_bytes())
-        else:
-            names = vars(importlib.import_module(source))
+        names = _run_file(path, pinned_files[path]) if is_file else vars(importlib.import_module(source))
     except (ImportError, SyntaxError) as error:
         raise UsageError(f"cannot import environment {name}: {first_line(error)}") from error
     if not callable(names.get(class_name)):
@@ -62,8 +68,12 @@ def find_class(name: str) -> Any:
 
 @lru_cache(maxsize=8)
 def _run_file(path: Path, content: bytes) -> dict[str, Any]:
-    """`content` is part of the cache's key, so that an edited file is read again."""
-    return runpy.run_path(str(path))
+    if str(path.parent) not in sys.path:  # for the files beside it; last, so that they hide no library
+        sys.path.append(str(path.parent))
+    module = ModuleType(f"mage_fast_env_{path.stem}")
+    module.__file__, sys.modules[module.__name__] = str(path), module  # dataclasses look their module up
+    exec(compile(content, path, "exec", dont_inherit=True), vars(module))
+    return vars(module)
 
 
 def typed_options(env_class: Any, options: Mapping[str, object]) -> dict[str, object]:

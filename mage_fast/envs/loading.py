@@ -6,11 +6,13 @@ from functools import partial
 from typing import Any, TypeVar
 
 from mage_fast.envs.checks import check_env
-from mage_fast.envs.finding import env_factory
+from mage_fast.envs.failures import EnvFailure
+from mage_fast.envs.finding import env_factory, pinned_files
 from mage_fast.envs.instances import Instance, LocalInstance
 from mage_fast.envs.pool import WorkerPool
 from mage_fast.envs.population import whole_shares
 from mage_fast.envs.protocol import Split, Step
+from mage_fast.envs.worker import recipe_for
 from mage_fast.errors import UsageError, first_line
 from mage_fast.waiting import Wait, Waiting, run_together
 
@@ -89,22 +91,18 @@ def load_env(
     hash_seed: int = 0,
 ) -> EnvSpec:
     """Makes one instance in this process, to read its attributes. None takes the value that it asks for."""
+    pinned_files.clear()
     attributes, changes = _read_attributes(name, options)
     size = attributes.get("default_workers", 0) if workers is None else workers
     if size and "__main__" in name.split(":"):
         raise UsageError(f"a worker cannot import {name}: name its file, or set --env-workers 0")
-    pool = (
-        WorkerPool(size, timeout or attributes.get("default_timeout", EnvSpec.default_timeout), hash_seed)
-        if size
-        else None
-    )
+    timeout = timeout or attributes.get("default_timeout", EnvSpec.default_timeout)
+    pool = WorkerPool(size, timeout, hash_seed) if size else None
 
     def source(chosen: Mapping[str, object]) -> Callable[[], Instance]:
-        return (
-            partial(pool.instance, name, chosen)
-            if pool
-            else partial(LocalInstance, env_factory(name, chosen))
-        )
+        if pool:
+            return partial(pool.instance, recipe_for(name, chosen))
+        return partial(LocalInstance, env_factory(name, chosen))
 
     variants = {}
     for changed in changes:
@@ -118,8 +116,12 @@ def _read_attributes(name: str, options: Mapping[str, object]) -> tuple[dict[str
     make = env_factory(name, options)
     try:
         env = make()
-    except (TypeError, ValueError) as error:
-        raise UsageError(f"cannot create environment {name}: {first_line(error)}") from error
+    except UsageError:
+        raise
+    except (Exception, SystemExit) as error:
+        # A ValueError is how a constructor refuses an option. Anything else may be a bug in it.
+        trace = "" if isinstance(error, ValueError) else EnvFailure.of(error, "__init__").trace
+        raise EnvFailure(f"cannot create environment {name}: {first_line(error)}", trace) from error
     instance = LocalInstance(lambda: env)
     instance.call_now("__init__")
     try:

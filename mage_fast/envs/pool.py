@@ -1,7 +1,6 @@
 """Worker processes for slow or unsafe environments. Each holds one trial at a time, so a fault costs one."""
 
 import os
-import pickle
 import signal
 import subprocess
 import sys
@@ -36,8 +35,8 @@ class WorkerPool:
         self._idle: list[_Worker] = []
         self._all: set[_Worker] = set()
 
-    def instance(self, name: str, options: Mapping[str, object]) -> "RemoteInstance":
-        return RemoteInstance(self, pickle.dumps((name, dict(options))))
+    def instance(self, recipe: bytes) -> "RemoteInstance":
+        return RemoteInstance(self, recipe)
 
     def close(self) -> None:
         self._dismiss(list(self._all))
@@ -87,7 +86,9 @@ class RemoteInstance:
     def call(self, method: str, *arguments: object, **keywords: object) -> Waiting[Any]:
         worker = self._worker
         try:
-            worker.connection.send((self._recipe, method, arguments, keywords))
+            worker.connection.send(
+                (self._recipe if method == "__init__" else b"", method, arguments, keywords)
+            )
             yield Wait(worker.connection, time.monotonic() + worker.timeout + _START_SECONDS)
             result = worker.connection.recv() if worker.connection.poll() else worker.failure(method)
         except (EOFError, OSError):

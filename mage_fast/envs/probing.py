@@ -8,7 +8,6 @@ from functools import partial
 from mage_fast.envs.failures import EnvFailure, or_failure
 from mage_fast.envs.instances import Instance
 from mage_fast.envs.loading import EnvSpec, Task
-from mage_fast.envs.protocol import Split
 from mage_fast.waiting import Waiting, run_alone
 
 _TRIES = 4  # a few tasks may be broken
@@ -16,15 +15,15 @@ _EPISODES = 64
 _SLOW_EPISODES, _SLOW_TURNS = 4, 10  # for an environment that asks for workers
 
 
-def any_task(env: EnvSpec, seed: int, split: Split = "train") -> Task:
+def _any_task(env: EnvSpec, seed: int) -> Task:
     if not env.population:
-        return Task(seed, split)
-    return Task(seed, split, list(env.population)[seed // 2 % len(env.population)], seed % 2)
+        return Task(seed, "train")
+    return Task(seed, "train", list(env.population)[seed // 2 % len(env.population)], seed % 2)
 
 
 def offers_legal_actions(env: EnvSpec) -> bool:
     def offers(seed: int) -> bool:
-        return run_alone(env.using(any_task(env, seed).start)).legal_actions is not None
+        return run_alone(env.using(_any_task(env, seed).start)).legal_actions is not None
 
     for seed in range(_TRIES - 1):
         with suppress(EnvFailure):
@@ -43,7 +42,7 @@ def sample_text(env: EnvSpec) -> Iterator[str]:
 
 def _listen(env: EnvSpec, seed: int, heard: list[str], instance: Instance) -> Waiting[None]:
     rng = random.Random(seed)
-    step = yield from any_task(env, seed).start(instance)
+    step = yield from _any_task(env, seed).start(instance)
     heard.append((yield from instance.call("rules")))
     for _ in range(min(env.max_turns, _SLOW_TURNS) if env.default_workers else env.max_turns):
         heard += (step.text, step.hint, step.task, *(step.legal_actions or ()))

@@ -2,16 +2,22 @@
 
 import faulthandler
 import os
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import cache
 from multiprocessing.connection import Connection
-from pickle import loads
+from pickle import dumps, loads
 from typing import Any
 
-from mage_fast.envs.checks import plain
 from mage_fast.envs.failures import EnvFailure
-from mage_fast.envs.finding import env_factory
+from mage_fast.envs.finding import env_factory, pinned_files
 from mage_fast.envs.instances import LocalInstance
+from mage_fast.envs.protocol import Step
+
+
+def recipe_for(name: str, options: Mapping[str, object]) -> bytes:
+    """What a worker makes an instance from."""
+    return dumps((name, dict(options), pinned_files))
 
 
 def serve(socket: int, stack_file: int, timeout: float) -> None:
@@ -39,4 +45,23 @@ def serve(socket: int, stack_file: int, timeout: float) -> None:
 
 @cache
 def _factory(recipe: bytes) -> Any:
-    return env_factory(*loads(recipe))
+    name, options, files = loads(recipe)
+    pinned_files.update(files)
+    return env_factory(name, options)
+
+
+def plain(result: Any) -> Any:
+    """In built-in types: the trainer could not unpickle a class from the user's file, such as an enum."""
+    if not isinstance(result, Step):
+        return str.__str__(result) if isinstance(result, str) else result
+    return Step(
+        plain(result.text),
+        float(result.reward),
+        bool(result.done),
+        bool(result.success),
+        bool(result.valid),
+        None if result.anchor is None else plain(str(result.anchor)),
+        None if result.legal_actions is None else tuple(map(plain, result.legal_actions)),
+        plain(result.hint),
+        plain(result.task),
+    )

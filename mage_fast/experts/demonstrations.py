@@ -34,9 +34,7 @@ class Demonstration:
     overflowed: bool = False
 
 
-Expert: TypeAlias = Callable[
-    [int], list[Demonstration]
-]  # an iteration's, one for each group that did not fail
+Expert: TypeAlias = Callable[[int], list[Demonstration]]  # an iteration's, less any that failed
 
 
 def env_expert(env: EnvSpec, chat: ChatFormat, config: Config, failures: FailureLog) -> Expert:

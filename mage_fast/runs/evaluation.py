@@ -1,9 +1,11 @@
 """Plays the fixed test tasks: as trained, against what was held out, and with the memory withheld."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, TypeAlias
 
+from mage_fast.envs.failures import MostTrialsFailed
 from mage_fast.envs.loading import EnvSpec
 from mage_fast.runs.agent import Agent
 from mage_fast.runs.display import Display
@@ -16,6 +18,7 @@ from mage_fast.trials.tasks import evaluation_tasks
 
 _MAIN = "evaluation"
 _DIVERSITY_SAMPLES = 8  # of each task
+Part: TypeAlias = dict[str, Any]
 
 
 def evaluate(agent: Agent, display: Display) -> dict[str, Any]:
@@ -23,25 +26,38 @@ def evaluate(agent: Agent, display: Display) -> dict[str, Any]:
     agent = replace(agent, config=replace(agent.config, episodes=agent.config.eval_episodes))
     env, failed_before = agent.env, agent.failures.count
 
-    def line(player: Agent, name: str, population: dict[str, float]) -> dict[str, Any]:
+    def line(player: Agent, name: str, population: dict[str, float]) -> Part:
         return _describe(player, _play(player, display, name, population), population)
+
+    def surviving(parts: dict[str, Callable[[], Part]]) -> dict[str, Part]:
+        """One part that mostly fails does not cost the others."""
+        results = {}
+        for name, play in parts.items():
+            try:
+                results[name] = play()
+            except MostTrialsFailed as failure:
+                display.warn_once(f"the evaluation lacks its part for {name}, as {failure}")
+        return results
 
     with display.progress():
         trials = _play(agent, display, _MAIN, env.population)
         by_opponent = {name: [t for t in trials if t.task.opponent == name] for name in env.population}
+        held_out = {name: (agent, f"{_MAIN} against {name}", {name: 1.0}) for name in env.held_out}
+        variants = {
+            name: (_moved_to(variant, agent), f"{_MAIN} with {name}", variant.population)
+            for name, variant in env.variants.items()
+        }
+        controls = {str(kind): partial(_control, agent, display, trials, kind) for kind in _withheld(agent)}
         return {
             "format": FORMAT,
             **_describe(agent, trials, env.population),
             "by_opponent": {
                 name: _describe(agent, some, {name: 1.0}) for name, some in by_opponent.items() if some
             },
-            "held_out": {name: line(agent, f"{_MAIN} against {name}", {name: 1.0}) for name in env.held_out},
-            "variants": {
-                name: line(_moved_to(variant, agent), f"{_MAIN} with {name}", variant.population)
-                for name, variant in env.variants.items()
-            },
-            "without": _controls(agent, display, trials),
-            "diversity": _diversity(agent, display),
+            "held_out": surviving({name: partial(line, *part) for name, part in held_out.items()}),
+            "variants": surviving({name: partial(line, *part) for name, part in variants.items()}),
+            "without": surviving(controls),
+            "diversity": surviving({"diversity": partial(_diversity, agent, display)}).get("diversity"),
             "failed_trials": agent.failures.count - failed_before,
             "caveat": env.caveat,
         }
@@ -73,17 +89,16 @@ def _describe(agent: Agent, trials: Sequence[Trial], population: dict[str, float
     }
 
 
-def _controls(agent: Agent, display: Display, trials: Sequence[Trial]) -> dict[str, Any]:
+def _withheld(agent: Agent) -> tuple[Withheld, ...]:
+    if agent.config.memory == "none" or agent.config.episodes == 1:
+        return ()
+    return ("memory", "notes") if agent.config.reflects else ("memory",)
+
+
+def _control(agent: Agent, display: Display, trials: Sequence[Trial], withheld: Withheld) -> Part:
     """The same tasks and seeds again, so that a trial and its control part only where memory begins."""
-    config, population = agent.config, agent.env.population
-    if config.memory == "none" or config.episodes == 1:
-        return {}
-    controls = {}
-    kinds: tuple[Withheld, ...] = ("memory", "notes") if config.reflects else ("memory",)
-    for withheld in kinds:
-        played = _play(agent, display, _MAIN, population, withheld)
-        controls[str(withheld)] = _describe(agent, played, population) | paired_gain(trials, played)
-    return controls
+    played = _play(agent, display, _MAIN, agent.env.population, withheld)
+    return _describe(agent, played, agent.env.population) | paired_gain(trials, played)
 
 
 def _diversity(agent: Agent, display: Display) -> dict[str, Any]:

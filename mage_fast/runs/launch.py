@@ -145,11 +145,8 @@ def _stored_settings(source: str, flags: dict[str, Any]) -> dict[str, Any]:
     kept = {name: stored[name] for name in _TASK_SETTINGS if name in stored}
     if not kept.get("eval_trials"):
         kept.pop("eval_trials", None)
-    for name in (
-        "max_turns",
-        "env_workers",
-        "env_timeout",
-    ):  # another environment, mode or option brings its own
+    # Another environment, mode or option brings its own.
+    for name in ("max_turns", "env_workers", "env_timeout"):
         if flags.get("env", kept.get("env")) != kept.get("env") or name in defaulted:
             kept.pop(name, None)
     return kept | {"model": str(run / MODEL_FOLDER)}

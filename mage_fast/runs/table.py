@@ -39,11 +39,11 @@ def findings(results: dict[str, Any]) -> Iterator[str]:
         points = f"{100 * control['success_gain']:+.1f} ± {_margin(control['success_gain_interval'], 100, 1)}"
         k = len(control["success_by_episode"])
         yield f"Gain from {withheld}: {reward} in the last episode played, {points} points of pass@{k}."
-    spread = results["diversity"]
-    yield (
-        f"Diversity: {spread['distinct']:.1f} distinct trajectories in {spread['samples']} first attempts "
-        f"at a task, or {spread['entropy_bits']:.2f} bits."
-    )
+    if spread := results["diversity"]:
+        yield (
+            f"Diversity: {spread['distinct']:.1f} distinct trajectories in {spread['samples']} first "
+            f"attempts at a task, or {spread['entropy_bits']:.2f} bits."
+        )
     if results["failed_trials"]:
         yield f"Left out: {results['failed_trials']} trials whose environment failed."
     if results["caveat"]:

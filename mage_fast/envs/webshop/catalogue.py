@@ -110,7 +110,7 @@ def _options(record: dict[str, Any]) -> dict[str, tuple[str, ...]]:
     groups = _field(record, "customization_options", dict)
     return {
         name.lower(): tuple(
-            _field(choice, "value", str).strip().replace("/", " | ").lower()
+            _field(choice, "value", str).replace("/", " | ").strip().lower()
             for choice in _field(groups, name, list)
         )
         for name in groups
