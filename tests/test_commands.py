@@ -252,7 +252,10 @@ def test_a_run_that_learns_nothing_goes_on_and_says_why(capsys, flags, warning):
         ("--algo sft --env sokoban --episodes 2 --memory both", "writes no reflections"),
         ("--algo sft --env sokoban --thinking", "no reasoning to imitate"),
         ("--algo sft --env sokoban --actions text --max-reply-tokens 2", "no reply to imitate"),
-        ("--algo sft --env toy_envs:Taught --env-option advice=jump", "'jump', which is not a legal action"),
+        (
+            "--algo sft --env toy_envs:Taught --env-option advice=jump",
+            "must choose a legal action, got 'jump'",
+        ),
         ("--algo sft --expert nowhere.jsonl", "cannot read --expert nowhere.jsonl"),
         ("--expert data.jsonl", "--algo mage uses no --expert"),
         ("mage-kuhn --model tiny --thinking", "this run uses plain text"),

@@ -176,7 +176,7 @@ def test_a_step_reads_from_the_device_once(monkeypatch):
         if DEVICE.type == "cuda":
             torch.cuda.set_sync_debug_mode("error" if forbidden else "default")
 
-    monkeypatch.setattr(sampler, "_compute", lambda live: (events.append("step"), compute(live)))
+    monkeypatch.setattr(sampler, "_compute", lambda *given: (events.append("step"), compute(*given)))
     monkeypatch.setattr(torch.Tensor, "tolist", read)
     forbid_waiting(True)
     try:

@@ -163,7 +163,8 @@ def test_when_most_trials_fail_the_run_saves_and_stops_with_the_cause(workers, c
     flags = f"{FAULTY} --env-option broken=2 --env-option after=run/metrics.jsonl --iterations 3"
     with pytest.raises(SystemExit, match="2"):
         run_command(lambda: run(f"{flags} --env-workers {workers}"))
-    last = capsys.readouterr().err.splitlines()[-1]
+    *trace, last = capsys.readouterr().err.splitlines()
+    assert any("unsafe_envs.py" in line for line in trace)
     assert last.startswith("error: 4 of 6 trials failed: the environment's step raised ZeroDivisionError")
     assert os.listdir("run/checkpoints") == ["000001"]
 

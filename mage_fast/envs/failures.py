@@ -1,6 +1,7 @@
 """A trial whose environment fails is dropped: any score would teach the model something untrue."""
 
 import traceback
+from collections import Counter
 from collections.abc import Callable, Generator, Sequence
 from typing import Any, TypeVar
 
@@ -31,8 +32,8 @@ class EnvFailure(UsageError):
         return "\n".join(getattr(self, "__notes__", ()))
 
 
-class MostTrialsFailed(UsageError):
-    pass
+class MostTrialsFailed(EnvFailure):
+    """With the commonest cause, and its traceback."""
 
 
 def or_failure(job: Generator[Asked, Any, Result]) -> Generator[Asked, Any, Result | EnvFailure]:
@@ -52,14 +53,16 @@ class FailureLog:
         """Shows each kind of failure once. Raises if most trials failed."""
         failures = [outcome for outcome in outcomes if isinstance(outcome, EnvFailure)]
         self.count += len(failures)
+        if 2 * len(failures) > len(outcomes):
+            kinds = [_kind(failure) for failure in failures]
+            commonest = failures[kinds.index(Counter(kinds).most_common(1)[0][0])]
+            raise MostTrialsFailed(
+                f"{len(failures)} of {len(outcomes)} trials failed: {commonest}", commonest.trace
+            )
         for failure in failures:
             if (kind := _kind(failure)) not in self._shown and ranks.leads():
                 self._shown.add(kind)
                 self._warn(f"a trial was dropped, as {failure}\n{failure.trace}".rstrip())
-        if 2 * len(failures) > len(outcomes):
-            kinds = [_kind(failure) for failure in failures]
-            commonest = failures[kinds.index(max(dict.fromkeys(kinds), key=kinds.count))]
-            raise MostTrialsFailed(f"{len(failures)} of {len(outcomes)} trials failed: {commonest}")
         return [outcome for outcome in outcomes if not isinstance(outcome, EnvFailure)]
 
 

@@ -36,7 +36,9 @@ def evaluate(agent: Agent, display: Display) -> dict[str, Any]:
             try:
                 results[name] = play()
             except MostTrialsFailed as failure:
-                display.warn_once(f"the evaluation lacks its part for {name}, as {failure}")
+                display.warn_once(
+                    f"the evaluation lacks its part for {name}, as {failure}\n{failure.trace}".rstrip()
+                )
         return results
 
     with display.progress():
