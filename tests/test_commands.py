@@ -9,6 +9,7 @@ from importlib.metadata import version
 from itertools import product
 
 import pytest
+import torch
 
 from chat_templates import FAITHFUL, OPENS_THINKING, chat_tokenizer
 from mage_fast import evaluate, train
@@ -115,8 +116,10 @@ def test_how_a_run_is_computed_does_not_change_it(flags):
 @pytest.mark.slow
 def test_triton_trains_as_the_reference_does():
     pytest.importorskip("triton")
+    # The interpreter takes about a second for each token.
+    sizes = "" if torch.cuda.is_available() else "--groups 1 --group-size 2 --episodes 2"
     expected, actual = (
-        without_times(run(f"--backend {name} --device auto --precision fp32", name))
+        without_times(run(f"--backend {name} --device auto --precision fp32 {sizes}", name))
         for name in ("reference", "triton")
     )
     for ours, theirs in zip(actual, expected, strict=True):

@@ -88,7 +88,8 @@ def test_a_presets_thinking_gives_way_where_a_run_cannot_think(chosen):
 @pytest.mark.parametrize("preset", EACH)
 def test_a_preset_runs_with_a_small_model_and_small_sizes(preset, model):
     ship(STRIPS_THINKING)
-    tested = 0 if "alfworld" in preset else 2  # its evaluation loads a dozen games
+    # ALFWorld's evaluation loads a dozen games, so it runs once.
+    tested = 2 if "alfworld" not in preset or (preset, model) == ("lamer-alfworld", "shipped") else 0
     sizes = "--groups 2 --group-size 2 --iterations 1 --max-reply-tokens 4 --max-turns 2"
     out = run(f"{preset} --model {model} --env-workers 0 --eval-trials {tested}", sizes=sizes)
     assert read(f"{out}/config.json")["thinking"] == (model == "shipped" and preset.startswith("mage"))
