@@ -1,6 +1,6 @@
 """Plays the fixed test tasks: as trained, against what was held out, and with the memory withheld."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeAlias
@@ -29,7 +29,7 @@ def evaluate(agent: Agent, display: Display) -> dict[str, Any]:
     def line(player: Agent, name: str, population: dict[str, float]) -> Part:
         return _describe(player, _play(player, display, name, population), population)
 
-    def surviving(parts: dict[str, Callable[[], Part]]) -> dict[str, Part]:
+    def surviving(parts: Mapping[str, Callable[[], Part]]) -> dict[str, Part]:
         """One part that mostly fails does not cost the others."""
         results = {}
         for name, play in parts.items():
