@@ -11,7 +11,9 @@ from running import read, run
 pytestmark = pytest.mark.usefixtures("in_an_empty_folder")
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    "device", [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)]
+)
 def test_the_default_run_learns_to_exploit_its_opponents(device):
     environment = (
         os.environ | {"HF_HUB_OFFLINE": "1"} | ({"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {})
@@ -42,6 +44,7 @@ def test_meta_rl_learns_not_to_open_the_same_door_twice(algo):
     assert results["without"]["memory"]["return_by_episode"][2] < 0.45
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algo", ["gigpo", "grpo", "rloo"])
 def test_a_baseline_learns_poker_up_to_the_memoryless_ceiling(algo):
     """Greedy play of each of the 36 cases once has no sampling noise."""

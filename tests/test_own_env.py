@@ -32,8 +32,12 @@ def edited(*changes):
     return "--env doors.py:Doors"
 
 
-def test_the_page_shows_the_example_and_its_commands_work(capsys):
+def test_the_page_shows_the_example():
     assert re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL) == [EXAMPLE]
+
+
+@pytest.mark.slow
+def test_the_pages_commands_work(capsys):
     shutil.copytree(ROOT / "examples", "examples")
     commands = re.findall(r"^    python -m (mage_fast\.\w+) (.*)", PAGE, re.MULTILINE)
     for module, flags in commands:

@@ -15,9 +15,11 @@ from small_models import FEATURES, flat_logprobs, of_tokens, policy_and_original
 pytestmark = ON_GPU_IF_ANY
 TRITON_DTYPE = torch.bfloat16 if DEVICE.type == "cuda" else torch.float16
 DENSE = [family for family in FEATURES if "moe" not in family]  # rounding can change a token's experts
+INTERPRETED = [] if DEVICE.type == "cuda" else [pytest.mark.slow]
 CASES = [
     *((family, "reference", torch.bfloat16) for family in DENSE),
-    *((family, "triton", TRITON_DTYPE) for family in ("qwen3", "gemma2", "phi")),
+    ("qwen3", "triton", TRITON_DTYPE),
+    *(pytest.param(family, "triton", TRITON_DTYPE, marks=INTERPRETED) for family in ("gemma2", "phi")),
 ]
 
 

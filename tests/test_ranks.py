@@ -19,7 +19,7 @@ from on_two_ranks import keep_gradients
 from running import SMALL, read, rows_of, run
 from small_models import small_model
 
-pytestmark = pytest.mark.xdist_group("ranks")  # so that one worker makes the runs
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("ranks")]  # so that one worker makes the runs
 TESTS = Path(__file__).parent
 # The rate is low, since Adam turns the rounding of a gradient near 0 into a whole step.
 COMMON = f"--device cpu {SMALL} --lr 1e-6 --max-reply-tokens 6 --warmup-iterations 0"

@@ -147,6 +147,7 @@ def test_packed_rows_beyond_two_to_the_31():
     torch.testing.assert_close(PackedWeight(far_apart(weight)).linear(far_apart(x)), x @ weight.T)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("capability", ["default", "avx2"])
 def test_narrower_instruction_sets_pass_the_kernel_tests(capability):
     order = ["portable", "avx2", "avx512"]
