@@ -42,7 +42,8 @@ def ship(template):
 
 @torch.no_grad()
 def assert_logprobs_are_the_models(out, temperature=1.0):
-    model = AutoModelForCausalLM.from_pretrained(f"{out}/model")
+    # transformers 5.17's default attention leaves out a soft cap.
+    model = AutoModelForCausalLM.from_pretrained(f"{out}/model", attn_implementation="eager")
     vocabulary = len(AutoTokenizer.from_pretrained(f"{out}/model"))
     for row in rows_of(out):
         if row["by_expert"]:
