@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -59,3 +60,8 @@ def ending(out):
     names = ("trials.jsonl", "eval.json", "model/model.safetensors")
     files = {name: Path(out, name).read_bytes() for name in names if Path(out, name).exists()}
     return without_times(out), {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
+
+
+def is_running(pid):
+    state = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True, text=True).stdout
+    return state.strip()[:1] not in ("", "Z")

@@ -9,7 +9,7 @@ import pytest
 from mage_fast.envs.scienceworld.env import ScienceWorld
 from mage_fast.envs.scienceworld.simulator import Simulator, simulator, stop_simulator
 from mage_fast.errors import UsageError
-from running import read, rows_of, run
+from running import is_running, read, rows_of, run
 
 engines = pytest.mark.engines
 SHORT = "lifespan-longest-lived"
@@ -42,11 +42,6 @@ def follow_expert(env, first):
     while not steps[-1].done and len(steps) <= env.max_turns:
         steps.append(env.step(env.expert_action()))
     return steps
-
-
-def is_running(pid):
-    state = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True, text=True).stdout
-    return state.strip()[:1] not in ("", "Z")
 
 
 @engines

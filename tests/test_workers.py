@@ -15,7 +15,7 @@ import unsafe_envs
 from mage_fast import evaluate
 from mage_fast.errors import UsageError, run_command
 from mage_fast.runs import evaluation
-from running import SMALL, read, rows_of, run
+from running import SMALL, is_running, read, rows_of, run
 
 pytestmark = pytest.mark.usefixtures("in_an_empty_folder")
 FAULTY = "--env unsafe_envs:Faulty --groups 3 --group-size 2 --episodes 2 --iterations 1"
@@ -24,11 +24,6 @@ WITH_TESTS = os.environ | {"PYTHONPATH": str(Path(__file__).parent)}
 
 def played(out):
     return [(row["prompt_ids"], row["reply_ids"], row["reward"], row["advantage"]) for row in rows_of(out)]
-
-
-def is_running(pid):
-    state = subprocess.run(["ps", "-o", "stat=", "-p", pid], capture_output=True, text=True).stdout.strip()
-    return bool(state) and not state.startswith("Z")
 
 
 def assert_all_end(pids, within=1.0):
