@@ -65,7 +65,7 @@ def _check_machine(config: Config) -> bool:
 
 def _check_kernels(workload: "Workload") -> bool:
     from mage_kernels.backend import BY_BACKEND, Library
-    from mage_kernels.selection import checked, why_absent
+    from mage_kernels.selection import checked, serves, why_absent
     from mage_kernels.self_check import CHECKS
 
     offered = {
@@ -77,7 +77,7 @@ def _check_kernels(workload: "Workload") -> bool:
         if obstacle := why_absent(backend, workload):
             say(f"{backend:<14}not available: {obstacle}")
             continue
-        for operation in operations:
+        for operation in (each for each in operations if serves(each, workload)):
             passed, detail = checked(operation, backend, workload)
             say(f"{backend:<14}{operation.replace('_', ' '):<18}{'ok' if passed else 'FAILED':<8}{detail}")
             all_passed &= passed

@@ -17,6 +17,11 @@ class Kernels(NamedTuple):
     layers: Backend = "reference"  # the linear layers of decoding, and the norms and activations
     dtype: torch.dtype = torch.float32  # of the matrix products' inputs; sums are fp32
 
+    @property
+    def cache_dtype(self) -> torch.dtype:
+        """The C++ kernels read fp32 only. Other 16-bit inputs are widened for each call."""
+        return torch.float32 if self.paged_attention == "native" else self.dtype
+
 
 BY_BACKEND = {
     "reference": Kernels(),

@@ -13,6 +13,7 @@ from torch import Tensor
 from mage_kernels import native
 from mage_kernels.attention import Scoring, check_heads, masked_attention
 from mage_kernels.backend import Backend
+from mage_kernels.logits import widened
 from mage_kernels.transfer import CPU, upload
 
 
@@ -67,7 +68,7 @@ def paged_attention(
         from mage_kernels.gpu.paged_attention import triton_paged_attention
 
         return triton_paged_attention(query, key_pages, value_pages, tables, scoring)
-    query = native.with_contiguous_rows(query)
+    dtype, query = query.dtype, native.with_contiguous_rows(widened(query))
     out = query.new_empty(*query.shape[:2], value_pages.shape[2])
     sequences = len(tables.query_counts)
     native.module().paged_attention(
@@ -79,7 +80,7 @@ def paged_attention(
         scoring,
         native.rows(out),
     )
-    return out
+    return out.to(dtype)
 
 
 def reference_paged_attention(

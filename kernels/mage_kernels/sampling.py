@@ -10,7 +10,7 @@ from torch import Tensor
 
 from mage_kernels import cuda, native
 from mage_kernels.backend import Backend
-from mage_kernels.logits import LogitTransform, log_softmax
+from mage_kernels.logits import LogitTransform, log_softmax, widened
 
 _LOW_32 = 0xFFFFFFFF
 
@@ -40,6 +40,7 @@ def sample(
         layout = cuda.FLOAT_CODES[logits.dtype], logits.stride(0), count, columns
         cuda.launch("sample_rows", logits, *layout, *transform, keys, column_ids, allowed, tokens, logp)
         return tokens, logp
+    logits = widened(logits)
     native.module().sample_rows(
         native.rows(logits),
         transform,

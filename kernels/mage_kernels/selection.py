@@ -37,7 +37,7 @@ def choose_kernels(backend: str, attention: str, workload: Workload) -> KernelCh
         warnings.append(f"running on the slower reference kernels: {obstacle}")
     chosen: dict[str, Any] = {}
     for operation in CHECKS:
-        best = getattr(BY_BACKEND[family], operation)
+        best = getattr(BY_BACKEND[family], operation) if serves(operation, workload) else "reference"
         candidates, named = [best], None if backend == "auto" else f"--backend {backend}"
         if operation == "tree_attention" and attention != "auto":
             candidates, named = [attention], f"--attention {attention}"
@@ -69,12 +69,17 @@ def describe(kernels: Kernels, device: torch.device) -> str:
     return f"{kernels.head} ({', '.join(details)}){exceptions}"
 
 
+def serves(operation: str, workload: Workload) -> bool:
+    """In 16 bits a model's own layers run, on torch's products."""
+    return operation != "layers" or workload.dtype == torch.float32
+
+
 def why_absent(backend: str, workload: Workload) -> str | None:
     on_gpu = workload.device.type == "cuda"
     try:
         if backend == "native":
-            if on_gpu or workload.dtype != torch.float32:
-                return "the native kernels run on the CPU, in fp32"
+            if on_gpu or workload.dtype == torch.float16:
+                return "the native kernels run on the CPU, in fp32 or bf16"
             native.module()
         elif backend == "triton":
             if not triton_interprets() and not on_gpu:

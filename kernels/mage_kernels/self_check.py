@@ -132,6 +132,8 @@ def _paged_attention(inputs: _Inputs, backend: Backend) -> Iterator[Tensor]:
         counts = [1] * (len(pages) - 1) + [last_count]
         tables = PageTables.build(pages, counts, inputs.device)
         query, key_pages, value_pages = inputs.heads(sum(counts), 130, shape)
+        if backend == "native":
+            key_pages, value_pages = key_pages.float(), value_pages.float()
         yield paged_attention(query, key_pages, value_pages, tables, shape.scoring, backend)
 
 

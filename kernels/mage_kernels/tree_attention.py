@@ -34,7 +34,7 @@ def tree_attention(
 
         return TritonTreeAttention.apply(query, key, value, layout, scoring)
     if backend == "native":
-        return _NativeTreeAttention.apply(query, key, value, layout, scoring)
+        return _NativeTreeAttention.apply(*map(widened, (query, key, value)), layout, scoring).to(query.dtype)
     return varlen_attention(query, key, value, layout, scoring, backend)
 
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from mage_fast.model.device import memory_for
+from mage_fast.model.offload import paging_out, to_host
 from mage_fast.model.policy import Policy
 from mage_fast.update.learner import Learner
-from mage_fast.update.sharding import own_shard
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class State:
     models: Mapping[str, Policy] = field(default_factory=dict)  # that no learner trains
 
     def tensors(self, stored: Collection[str] = ()) -> dict[str, Tensor]:
-        """The live ones, to save or to load into. `stored` names those that are about to be loaded."""
+        """This rank's live ones, to save or to load into. `stored` names those about to be loaded."""
         parts = [
             *(learner.tensors(prefix, stored) for prefix, learner in self.learners.items()),
             *(model.trained_weights(prefix) for prefix, model in self.models.items()),
@@ -29,19 +29,24 @@ class State:
 
     def loaded(self) -> None:
         for learner in self.learners.values():
-            learner.publish()
+            learner.optimiser.loaded()
+
+    @property
+    def steps_taken(self) -> int:
+        return sum(learner.optimiser.steps_taken for learner in self.learners.values())
 
     @contextmanager
     def restored_after(self, failure: type[Exception]) -> Iterator[None]:
         """Undoes the optimiser steps that came before a failure, from a copy in the host's memory."""
         with memory_for("a copy of the weights, in case --loss fails", "set --updates-per-iteration 1"):
-            before = {name: own_shard(each).to("cpu", copy=True) for name, each in self.tensors().items()}
+            before = {name: to_host(each, copy=True) for name, each in paging_out(self.tensors().items())}
         try:
             yield
         except failure:
-            for name, tensor in self.tensors().items():
+            for name, tensor in paging_out(self.tensors().items()):
                 if name in before:
-                    own_shard(tensor).copy_(before[name])
-                else:  # AdamW made it since, and starts from 0
-                    own_shard(tensor).zero_()
+                    tensor.copy_(before[name])
+                else:  # AdamW had not stepped it, and starts from 0
+                    tensor.zero_()
+            self.loaded()
             raise

@@ -28,7 +28,7 @@ class ImplicitReward:
         self._policy, self._settings = policy, settings
         self.learner = Learner(policy, settings.update, self._preference_loss)
         with memory_for("StepAgent's reference model", "choose a smaller --model"):
-            self.reference_model = policy.twin().requires_grad_(False)
+            self.reference_model = policy.twin(is_trained=False)
         self.state = State({"policy": self.learner}, {"reference": self.reference_model})
 
     def learn(self, rows: Sequence[CreditedRow], iteration: int) -> StudentResult:
@@ -63,7 +63,7 @@ class InverseReward:
     def __init__(self, policy: Policy, settings: AlgorithmSettings, loss: Loss) -> None:
         self._policy, self._settings = policy, settings
         with memory_for("StepAgent's discriminator", "choose a smaller --model"):
-            self.discriminator = policy.twin()
+            self.discriminator = policy.twin(is_trained=True)
         unregularised = replace(settings.update, entropy_coef=0.0, kl_coef=0.0)
         self.discriminator_learner = Learner(self.discriminator, unregularised, self._cross_entropy)
         self.learner = Learner(policy, settings.update, loss)

@@ -3,6 +3,7 @@
 Every rank runs the same loop on the same trials, so all of them make these calls in the same order.
 """
 
+import heapq
 import os
 import pickle
 from collections.abc import Callable, Iterator, Sequence
@@ -27,6 +28,11 @@ def rank() -> int:
 
 def count() -> int:
     return int(os.environ.get("WORLD_SIZE", 1))
+
+
+def count_here() -> int:
+    """On this machine."""
+    return int(os.environ.get("LOCAL_WORLD_SIZE", count()))
 
 
 def leads() -> bool:
@@ -67,18 +73,49 @@ def add_up(own: "torch.Tensor") -> None:
         dist.all_reduce(own)
 
 
-def share_out(items: Sequence[Item], work: Callable[[Sequence[Item]], Sequence[Result]]) -> list[Result]:
+def add_up_at_owners(tensors: Sequence["torch.Tensor"], owners: Sequence[int]) -> None:
+    """Each tensor becomes the sum over the ranks on its owner, and is spoilt on the others."""
+    if count() > 1:
+        import torch.distributed as dist
+
+        for work in [dist.reduce(*pair, async_op=True) for pair in zip(tensors, owners, strict=True)]:
+            work.wait()
+
+
+def copy_from_owners(tensors: Sequence["torch.Tensor"], owners: Sequence[int]) -> None:
+    if count() > 1:
+        import torch.distributed as dist
+
+        for work in [dist.broadcast(*pair, async_op=True) for pair in zip(tensors, owners, strict=True)]:
+            work.wait()
+
+
+def deal(costs: Sequence[float], hands: int) -> list[int]:
+    """A rank for each item: the costliest go first, each to the rank that has least. Equal ones go round."""
+    loads, owners = [(0.0, hand) for hand in range(hands)], [0] * len(costs)
+    for item in sorted(range(len(costs)), key=lambda item: -costs[item]):
+        load, owners[item] = loads[0]
+        heapq.heapreplace(loads, (load + costs[item], owners[item]))
+    return owners
+
+
+def share_out(
+    items: Sequence[Item],
+    work: Callable[[Sequence[Item]], Sequence[Result]],
+    cost: Callable[[Item], float] = lambda _: 1,
+) -> list[Result]:
     """`work` gives one result for each item. Each rank does its share, and all get all the results.
 
     A run can stop only here: `work` leaves the weights alone, and all ranks learn of the stop together.
     """
+    owners = deal(list(map(cost, items)), count())
 
     def own_share() -> Sequence[Result]:
         with interruptible():
-            return work(items[rank() :: count()])
+            return work([item for item, owner in zip(items, owners, strict=True) if owner == rank()])
 
-    shares = on_each(own_share)
-    return [shares[at % count()][at // count()] for at in range(len(items))]
+    shares = list(map(iter, on_each(own_share)))
+    return [next(shares[owner]) for owner in owners]
 
 
 def stop_if_asked() -> None:

@@ -1,5 +1,6 @@
 """Holds Ctrl-C, SIGTERM and a hang-up back while the weights or the files are half changed."""
 
+import functools
 import os
 import signal
 import threading
@@ -11,6 +12,7 @@ from dataclasses import dataclass
 from mage_fast.base.errors import Stopped
 
 _ECHO_SECONDS = 1.0  # a launcher may pass on a signal that its child has also received
+_GRACE_SECONDS = 30  # as torchrun gives its ranks after a signal
 
 
 @dataclass
@@ -49,6 +51,22 @@ def interruptible() -> Iterator[None]:
         yield
     finally:
         _signals.is_safe = False
+
+
+@functools.cache
+def end_with_torchrun() -> None:
+    """A killed torchrun tells its ranks nothing. So each watches it, and stops as if it had been told."""
+    launcher = os.getppid()
+
+    def watch() -> None:
+        while os.getppid() == launcher:
+            time.sleep(0.2)
+        os.kill(os.getpid(), signal.SIGTERM)
+        time.sleep(_GRACE_SECONDS)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        threading.Thread(target=watch, daemon=True).start()
 
 
 def _handle(number: int, _: object) -> None:

@@ -10,8 +10,10 @@ from mage_fast.base.errors import one_line
 from mage_fast.model.attention import ATTENTION_NAME, UnsupportedModelError, run_decoder
 from mage_fast.model.device import choose_dtype, unavailable_as_mistake
 from mage_fast.model.policy import Policy, Predictions, TokenTree
+from mage_fast.model.precision import widened_in_turn
 from mage_fast.settings.resolved import ModelSettings
 from mage_kernels.attention import AttentionShape, Scoring
+from mage_kernels.backend import Kernels
 from mage_kernels.head import Targets
 from mage_kernels.selection import choose_kernels
 from mage_kernels.self_check import Workload
@@ -36,7 +38,7 @@ def checked_policy(model: PreTrainedModel, vocabulary: int, max_context: int) ->
     targets = torch.randint(policy.vocabulary, (len(_DEPTHS), _TARGETS_PER_NODE), generator=generator)
     targets = targets.to(policy.device)
     try:
-        with torch.no_grad():
+        with torch.no_grad(), widened_in_turn(model):
             expected = _own_logprobs(model, tokens, policy.vocabulary).gather(1, targets)
             model.set_attn_implementation(ATTENTION_NAME)
             _check_windows(config, [call.scoring.window for call in probe_attention(policy)], max_context)
@@ -55,7 +57,9 @@ def checked_policy(model: PreTrainedModel, vocabulary: int, max_context: int) ->
 
 def choose_policy_kernels(policy: Policy, settings: ModelSettings, warn: Callable[[str], None]) -> None:
     """Gives the policy the kernels that pass their checks at its shapes."""
-    dtype, shapes = choose_dtype(settings.precision, policy.device), frozenset(probe_attention(policy))
+    dtype = choose_dtype(settings.precision, policy.device)
+    policy.kernels = Kernels(dtype=dtype)
+    shapes = frozenset(probe_attention(policy))
     workload = Workload(policy.device, dtype, shapes, caps_logits=bool(policy.transform.softcap))
     with unavailable_as_mistake():
         policy.kernels, warnings = choose_kernels(settings.backend, settings.attention, workload)
@@ -73,7 +77,7 @@ def probe_attention(policy: Policy) -> list[AttentionShape]:
         return query.new_zeros(*query.shape[:2], value.shape[2])
 
     zero = torch.zeros(1, dtype=torch.int64, device=policy.device)
-    run_decoder(policy.decoder, zero, zero, record)
+    run_decoder(policy.decoder, zero, zero, record, policy.kernels.dtype)
     if not calls:
         raise UnsupportedModelError("it does not use transformers' attention interface")
     return calls

@@ -49,13 +49,25 @@ def unavailable_as_mistake() -> Iterator[None]:
         raise UsageError(str(error)) from error
 
 
+class OutOfMemory(UsageError):
+    """Work did not fit, and has changed no weight."""
+
+    def __init__(self, message: str, fitting_context: int = 0) -> None:
+        super().__init__(message)
+        self.fitting_context = fitting_context  # tokens that are likely to fit; 0 if that is not known
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    # The CPU's allocator, cuBLAS and Triton report it as a plain RuntimeError.
+    signs = ("can't allocate memory", "out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(s in str(error) for s in signs)
+
+
 @contextmanager
 def memory_for(purpose: str, remedy: str) -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        # The CPU's allocator, cuBLAS and Triton report it as a plain RuntimeError.
-        signs = ("can't allocate memory", "out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
-        if not isinstance(error, torch.OutOfMemoryError) and not any(sign in str(error) for sign in signs):
+        if not is_out_of_memory(error):
             raise
         raise UsageError(f"out of memory for {purpose}: {remedy}") from error

@@ -11,8 +11,8 @@ from huggingface_hub import is_offline_mode, snapshot_download
 from transformers.utils import cached_file
 
 from mage_fast.base.errors import one_line
+from mage_fast.model.exported_weights import ExportedWeights
 from mage_fast.model.loading import LoadedModel
-from mage_fast.model.lora import merged_weights
 from mage_fast.model.tiny import TINY
 
 _CONFIG, _GENERATION = "config.json", "generation_config.json"
@@ -50,6 +50,7 @@ def source_files(name: str, warn: Callable[[str], None]) -> dict[str, bytes]:
 
 def export_model(
     loaded: LoadedModel,
+    weights: ExportedWeights,
     folder: Path,
     sources: Mapping[str, bytes],
     marks: Mapping[str, object],
@@ -64,16 +65,19 @@ def export_model(
     ids = {name: getattr(model.generation_config, name) for name in ("bos_token_id", "pad_token_id")}
     model.generation_config = transformers.GenerationConfig(**ids, eos_token_id=stops)
     model.config.get_text_config().update(dict(marks))
-    model.save_pretrained(folder, state_dict=merged_weights(model))
+    model.save_pretrained(folder, state_dict=weights.tensors)
+    precision = str(weights.dtype).removeprefix("torch.")
+    saved = _in_precision(json.loads((folder / _CONFIG).read_bytes()), precision)
+    (folder / _CONFIG).write_bytes(_as_json(saved))
     if not sources:
         loaded.tokenizer.save_pretrained(folder)
         return
 
-    files, saved = dict(sources), json.loads((folder / _CONFIG).read_bytes())
+    files = dict(sources)
     config = json.loads(files.pop(_CONFIG))
     # Some multimodal models load as their text part alone, which the source's config does not describe.
     if config.get("model_type") == saved["model_type"]:
-        files[_CONFIG] = _as_json(_brought_up_to_date(config, saved, marks))
+        files[_CONFIG] = _as_json(_in_precision(_brought_up_to_date(config, saved, marks), precision))
     if _GENERATION in files:
         generation = json.loads(files[_GENERATION])
         if set(stops) != set(declared) or "eos_token_id" not in generation:
@@ -90,13 +94,20 @@ def _brought_up_to_date(
     """The source's config, in its own spelling, with what training has changed."""
     config = config | {name: saved[name] for name in (*marks, "architectures") if saved.get(name)}
     for name, value in list(config.items()):
-        if name in ("dtype", "torch_dtype"):
-            config[name] = saved.get("dtype") or "float32"
-        elif name in ("quantization_config", "transformers_weights") and name not in saved:
+        if name in ("quantization_config", "transformers_weights") and name not in saved:
             del config[name]
         elif name.endswith("_config") and isinstance(value, dict) and isinstance(saved.get(name), dict):
             config[name] = _brought_up_to_date(value, saved[name], marks)
     return config
+
+
+def _in_precision(config: dict[str, Any], precision: str) -> dict[str, Any]:
+    """transformers loads a model in the type that its config names."""
+    parts = {
+        name: part for name, part in config.items() if name.endswith("_config") and isinstance(part, dict)
+    }
+    named = {name: precision for name in ("dtype", "torch_dtype") if name in config}
+    return config | named | {name: _in_precision(part, precision) for name, part in parts.items()}
 
 
 def _as_json(content: dict[str, Any]) -> bytes:

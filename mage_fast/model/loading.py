@@ -1,27 +1,34 @@
 """Finds a model, reads its config and tokenizer, and only then its weights."""
 
+import json
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from safetensors import safe_open
+from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig, PreTrainedModel
-from transformers.utils import cached_file
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 
 from mage_fast.base.errors import UsageError, one_line
 from mage_fast.model.attention import UnsupportedModelError
 from mage_fast.model.check import checked_policy
-from mage_fast.model.device import memory_for
+from mage_fast.model.device import choose_dtype, memory_for
 from mage_fast.model.lora import add_adapters
 from mage_fast.model.policy import Policy
+from mage_fast.model.precision import hold_in, matrices_loaded_in, narrow_weights, sample_of
 from mage_fast.model.tiny import TINY, TINY_MARK, WIDTH, tiny_model, tiny_tokenizer
 from mage_fast.settings.facts import ModelFacts
+from mage_fast.settings.resolved import ModelSettings
 
 # In a saved model's config: the settings that shaped what it was shown, and whether it has imitated.
 PROMPTS_MARK, IMITATION_MARK = "mage_fast_prompts", "mage_fast_imitated"
+_DTYPES: dict[str, Any] = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 
 
 @dataclass(frozen=True)
@@ -31,6 +38,7 @@ class ModelSource:
     facts: ModelFacts
     stop_ids: list[int]  # all that the tokenizer and the configs declare
     embeddings: int | None = None  # how many ids the model has
+    declared_dtype: torch.dtype = torch.float32  # in its config; its files may hold another
 
 
 @dataclass(frozen=True)
@@ -38,6 +46,8 @@ class LoadedModel:
     policy: Policy
     model: PreTrainedModel  # shares the policy's weights
     tokenizer: Any
+    stored_dtype: torch.dtype  # of the matrices in its source's files
+    initial: dict[str, Tensor]  # a sample of each weight there, to tell what training has changed
     adapted: Any = None  # with LoRA, peft's wrapper of the model
 
     def save_adapter(self, folder: Path) -> None:
@@ -58,7 +68,11 @@ def find_model(name: str, tiny_texts: Iterable[str]) -> ModelSource:
     ):
         raise UsageError(f"cannot load model {name}: there is no such folder")
     with _blaming(name):
-        config = AutoConfig.from_pretrained(name, trust_remote_code=False).get_text_config()
+        whole = AutoConfig.from_pretrained(name, trust_remote_code=False)
+        config = whole.get_text_config()
+        dtype = next(
+            (each.dtype for each in (config, whole) if each.dtype in _DTYPES.values()), torch.float32
+        )
         if getattr(config, "is_encoder_decoder", False):
             raise UsageError(f"cannot train {name}: it is an encoder-decoder, not a decoder")
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
@@ -76,34 +90,44 @@ def find_model(name: str, tiny_texts: Iterable[str]) -> ModelSource:
         tells_date="strftime_now" in str(tokenizer.chat_template),
         has_imitated=getattr(config, IMITATION_MARK, False),
     )
-    return ModelSource(
-        name, tokenizer, facts, _stop_ids(tokenizer, config, generation), getattr(config, "vocab_size", None)
-    )
+    stop_ids, embeddings = _stop_ids(tokenizer, config, generation), getattr(config, "vocab_size", None)
+    return ModelSource(name, tokenizer, facts, stop_ids, embeddings, dtype)
 
 
 def load_model(
-    source: ModelSource, seed: int, max_context: int, device: torch.device, lora_rank: int = 0
+    source: ModelSource, settings: ModelSettings, device: torch.device, trains: bool = True
 ) -> LoadedModel:
-    model: Any = (
-        tiny_model(source.tokenizer, seed, max_context) if source.name == TINY else _read(source.name)
-    )
-    adapted = add_adapters(model, lora_rank, seed) if lora_rank else None
-    with memory_for("the model's fp32 weights", "choose a smaller --model"):
+    dtype, stored = choose_dtype(settings.precision, device), _stored_dtype(source)
+    is_narrow = dtype != torch.float32
+    model: Any
+    if source.name == TINY:
+        model = tiny_model(source.tokenizer, settings.seed, settings.max_context_tokens)
+    else:
+        model = _read(source.name, dtype if is_narrow and stored == dtype else None)
+    initial = {name: sample_of(each) for name, each in model.state_dict().items() if each.is_floating_point()}
+    adapted = add_adapters(model, settings.lora_rank, settings.seed) if settings.lora_rank else None
+    narrow = narrow_weights(model, trains and not adapted, stored == dtype) if is_narrow else set()
+    unrounded = hold_in(model, narrow, dtype)
+    with memory_for("the model's weights", "choose a smaller --model"):
         model.to(device)
     try:
-        policy = checked_policy(model, _vocabulary(source), max_context)
+        policy = checked_policy(model, _vocabulary(source), settings.max_context_tokens)
     except UnsupportedModelError as error:
         raise UsageError(f"cannot train {source.name}: {error}") from error
-    return LoadedModel(policy, model, source.tokenizer, adapted)
+    if trains:
+        policy.unrounded = {name: unrounded[w] for name, w in policy.named_parameters() if w in unrounded}
+    return LoadedModel(policy, model, source.tokenizer, stored, initial, adapted)
 
 
-def weightless_policy(source: ModelSource) -> Policy:
+def weightless_model(source: ModelSource) -> PreTrainedModel:
     """Only its shapes can be used."""
     with _blaming(source.name), torch.device("meta"):
         if source.name == TINY:
-            return Policy(tiny_model(source.tokenizer, 0, 0), _vocabulary(source))
+            return tiny_model(source.tokenizer, 0, 0)
         config = AutoConfig.from_pretrained(source.name, trust_remote_code=False)
-        return Policy(AutoModelForCausalLM.from_config(config, trust_remote_code=False), _vocabulary(source))
+        return AutoModelForCausalLM.from_config(
+            config, dtype=torch.float32, attn_implementation="eager", trust_remote_code=False
+        )
 
 
 def context_limit(config: PreTrainedConfig) -> tuple[int | None, str]:
@@ -127,11 +151,27 @@ def _stop_ids(*sources: object) -> list[int]:
     return [i for ids in declared if ids is not None for i in ([ids] if isinstance(ids, int) else ids)]
 
 
-def _read(name: str) -> PreTrainedModel:
-    with _blaming(name):
+def _stored_dtype(source: ModelSource) -> torch.dtype:
+    """fp32 if its matrices are of several types. This downloads the weights, but reads only their headers."""
+    if source.name == TINY:
+        return torch.float32
+    with _blaming(source.name):
+        find = partial(cached_file, source.name, _raise_exceptions_for_missing_entries=False)
+        paths, kinds = [find(SAFE_WEIGHTS_NAME)], set()
+        if paths == [None] and (index := find(SAFE_WEIGHTS_INDEX_NAME)):
+            paths = list(map(find, set(json.loads(Path(index).read_bytes())["weight_map"].values())))
+        for path in filter(None, paths):
+            file = safe_open(path, "pt")
+            matrices = [each for each in map(file.get_slice, file.keys()) if len(each.get_shape()) == 2]
+            kinds |= {matrix.get_dtype() for matrix in matrices}
+    return _DTYPES.get(kinds.pop(), torch.float32) if len(kinds) == 1 else torch.float32
+
+
+def _read(name: str, narrow: torch.dtype | None) -> PreTrainedModel:
+    with _blaming(name), matrices_loaded_in(narrow) if narrow else nullcontext():
         loaded: Any = AutoModelForCausalLM.from_pretrained(
             name,
-            dtype=torch.float32,  # the master weights: in bf16 a small step would round away
+            dtype=torch.float32,  # or constants that the model works out would be rounded
             attn_implementation="eager",
             trust_remote_code=False,
             output_loading_info=True,

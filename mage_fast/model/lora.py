@@ -1,6 +1,6 @@
 """LoRA through peft, on each linear layer of the decoder. peft is slow to import, so that is done late."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -30,14 +30,29 @@ def add_adapters(model: PreTrainedModel, rank: int, seed: int) -> Any:
         target_modules=list(layers),
         fan_in_fan_out=transposed,
     )
-    with torch.random.fork_rng(devices=[]):
+    with torch.random.fork_rng(devices=[]), _seeming_fp32([layer.weight for layer in layers.values()]):
         torch.default_generator.manual_seed(derive_seed(seed, "lora"))
         adapted = get_peft_model(model, config).eval()
     if strays := layers.keys() ^ {name for name, layer in model.named_modules() if is_adapted(layer)}:
         raise UsageError(
             f"--lora-rank cannot train this model: peft treats {min(strays)} in a way of its own"
         )
+    for layer in adapted_layers(model):
+        layer.cast_input_dtype_enabled = False  # it would widen a 16-bit input, for autocast to narrow again
     return adapted
+
+
+@contextmanager
+def _seeming_fp32(weights: Sequence[Any]) -> Iterator[None]:
+    """peft rounds a new adapter to the type of its layer."""
+    held = [(weight, weight.data) for weight in weights]
+    for weight in weights:
+        weight.data = weight.new_zeros((), dtype=torch.float32).expand(weight.shape)
+    try:
+        yield
+    finally:
+        for weight, data in held:
+            weight.data = data
 
 
 def adaptable_layers(decoder: nn.Module) -> list[Any]:
@@ -55,10 +70,14 @@ def is_adapted(layer: nn.Module) -> bool:
     return hasattr(layer, "lora_A")
 
 
+def adapted_layers(model: nn.Module) -> list[Any]:
+    return list(filter(is_adapted, model.modules()))
+
+
 @contextmanager
 def adapters_off(decoder: nn.Module) -> Iterator[None]:
     """peft's own switch also freezes the adapters, and FSDP would keep them so."""
-    layers: list[Any] = list(filter(is_adapted, decoder.modules()))
+    layers = adapted_layers(decoder)
     for layer in layers:
         layer.set_scale(_ADAPTER, 0.0)
     try:
@@ -77,15 +96,8 @@ class Merged:
     @property
     @torch.no_grad()
     def weight(self) -> Tensor:
-        return self._layer.base_layer.weight + self._layer.get_delta_weight(_ADAPTER)
+        return self._layer.base_layer.weight + adapters_change(self._layer)
 
 
-def merged_weights(model: PreTrainedModel) -> dict[str, Tensor]:
-    """Under plain transformers' names. The live model is left as it is."""
-    weights = {
-        name.replace(".base_layer.", "."): tensor
-        for name, tensor in model.state_dict().items()
-        if ".lora_" not in name
-    }
-    adapted = ((name, layer) for name, layer in model.named_modules() if is_adapted(layer))
-    return weights | {f"{name}.weight": Merged(layer).weight.cpu() for name, layer in adapted}
+def adapters_change(layer: Any) -> Tensor:
+    return layer.get_delta_weight(_ADAPTER)

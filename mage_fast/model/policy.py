@@ -1,7 +1,8 @@
 """The trained module: a decoder run over a token tree, and its head fused with the loss."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 
@@ -11,7 +12,6 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from mage_fast.base.errors import UsageError
 from mage_fast.model.attention import UnsupportedModelError, run_decoder
 from mage_kernels.attention import Scoring
 from mage_kernels.backend import Kernels
@@ -54,6 +54,7 @@ class Policy(nn.Module):
         )
         self.transform = LogitTransform(scale, getattr(config, "final_logit_softcapping", None) or 0.0)
         self.frozen = frozenset(name for name, weight in self.named_parameters() if not weight.requires_grad)
+        self.unrounded: dict[str, Tensor] = {}  # on the host: weights as they were before `precision.hold_in`
         self.eval()  # for good: dropout would make the trainer disagree with the sampler
 
     @property
@@ -65,9 +66,11 @@ class Policy(nn.Module):
         named = self.named_parameters()
         return {f"{prefix}.{name}": weight.detach() for name, weight in named if name not in self.frozen}
 
-    def twin(self) -> "Policy":
+    def twin(self, is_trained: bool) -> "Policy":
         """A copy that shares the frozen weights."""
-        return copy.deepcopy(self, {id(weight): weight for weight in map(self.get_parameter, self.frozen)})
+        shared: dict[int, object] = {id(weight): weight for weight in map(self.get_parameter, self.frozen)}
+        twin = copy.deepcopy(self, shared | {id(self.unrounded): dict(self.unrounded) if is_trained else {}})
+        return twin if is_trained else twin.requires_grad_(False)
 
     def forward(self, tree: TokenTree, objectives: Sequence[Objective], temperature: float) -> list[HeadLoss]:
         """One loss for each of the tree's predictions."""
@@ -84,15 +87,21 @@ class Policy(nn.Module):
             weight, bias = weight[rows], None if bias is None else bias[rows]  # type: ignore[assignment]
         return Head(weight, bias, self.transform._replace(temperature=temperature))
 
-    def recompute_layers(self) -> None:
-        """Gradient checkpointing. transformers' own switch works only in training mode, with dropout on."""
-        layers = [
-            module for module in self.decoder.modules() if isinstance(module, GradientCheckpointingLayer)
-        ]
-        if not layers:
-            raise UsageError("this model has no layers that --gradient-checkpointing can recompute")
+    @property
+    def layers(self) -> list[nn.Module]:
+        return [each for each in self.decoder.modules() if isinstance(each, GradientCheckpointingLayer)]
+
+    @contextmanager
+    def recomputing(self, count: int) -> Iterator[None]:
+        """Gradient checkpointing of the first layers. transformers' own switch would turn dropout on."""
+        layers = self.layers[:count] if count else []
         for layer in layers:
             layer.forward = partial(checkpoint, layer.forward, use_reentrant=False, preserve_rng_state=False)
+        try:
+            yield
+        finally:
+            for layer in layers:
+                del layer.forward
 
     def _head_inputs(self, tree: TokenTree, temperature: float) -> list[tuple[Tensor, Head, Targets]]:
         def attend(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:

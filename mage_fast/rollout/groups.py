@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 from statistics import fmean
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 
@@ -16,6 +16,9 @@ from mage_fast.envs.host.failures import EnvFailure, FailureLog, Watch
 from mage_fast.records import Episode, Faults, Returns, Sampling, StopReason, Task, Trial
 from mage_fast.rollout.engine import MAX_LIVE_TRIALS, Engine, run_trials
 from mage_fast.rollout.schedule import Schedule
+
+_FEW_TURNS = 6
+Place: TypeAlias = tuple[int, int, Task]  # a trial's group, its number there, and its task
 
 
 @dataclass(frozen=True)
@@ -36,18 +39,30 @@ class Rollout:
         seed, pool = partial(derive_seed, self.schedule.settings.seed, occasion), self.schedule.env.pool
         at_once = pool.size if pool else MAX_LIVE_TRIALS
 
-        def play_groups(numbers: Sequence[int]) -> list[list[Trial | EnvFailure]]:
+        def play_batches(batches: Sequence[list[Place]]) -> list[list[Trial | EnvFailure]]:
             watch = Watch(self.failures)
             trials = (
                 watch.over(self.schedule.trial(task, group, seed(group, trial)), task)
-                for group in numbers
-                for trial, task in enumerate(groups[group])
+                for group, trial, task in chain.from_iterable(batches)
             )
             played = iter(run_trials(self.engine, trials, sampling, on_trial_end, at_once))
-            return [[next(played) for _ in groups[group]] for group in numbers]
+            return [[next(played) for _ in batch] for batch in batches]
 
-        by_group = ranks.share_out(range(len(groups)), play_groups)
-        return self.failures.survivors(list(chain.from_iterable(by_group)))
+        outcomes = ranks.share_out(self._kept_together(groups), play_batches)
+        return self.failures.survivors(list(chain.from_iterable(outcomes)))
+
+    def _kept_together(self, groups: Sequence[Sequence[Task]]) -> list[list[Place]]:
+        """Nobody knows which group will be long, so each is spread over the ranks, trial by trial.
+
+        But in a short game of choices a group's trials mostly repeat each other, which one rank does once.
+        """
+        places = [[(group, *each) for each in enumerate(tasks)] for group, tasks in enumerate(groups)]
+        settings, count = self.schedule.settings, ranks.count()
+        is_repetitive = settings.actions == "choice" and not self.schedule.memory.reflects
+        is_even = len(groups) % count == 0 or len(groups) >= 4 * count
+        if is_repetitive and is_even and settings.max_turns <= _FEW_TURNS and not self.schedule.env.pool:
+            return places
+        return [[place] for place in chain.from_iterable(places)]
 
     def with_schedule(self, **changes: Any) -> "Rollout":
         return replace(self, schedule=replace(self.schedule, **changes))

@@ -1,6 +1,7 @@
 """Puts a plan together: its final settings, the model, the sampler, the rollout and the algorithm."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
@@ -12,9 +13,12 @@ from mage_fast.algorithms.experts.demonstrations import env_expert, file_expert
 from mage_fast.algorithms.imitation import Imitation
 from mage_fast.algorithms.method import Algorithm, RewardMethod
 from mage_fast.algorithms.reinforcement import Reinforcement
+from mage_fast.base import ranks
 from mage_fast.base.errors import UsageError
 from mage_fast.envs.host.failures import FailureLog
 from mage_fast.envs.host.probing import sample_text
+from mage_fast.memory.machine import machine_for
+from mage_fast.memory.planner import MemoryPlan
 from mage_fast.model.check import choose_policy_kernels
 from mage_fast.model.device import choose_dtype, unavailable_as_mistake
 from mage_fast.model.loading import LoadedModel, ModelSource, find_model, load_model
@@ -22,7 +26,9 @@ from mage_fast.rollout import prompts
 from mage_fast.rollout.formats import chat_format
 from mage_fast.rollout.groups import Rollout
 from mage_fast.rollout.schedule import Schedule
+from mage_fast.run.fitting import fit_into_memory, following
 from mage_fast.run.plan import Plan
+from mage_fast.run.process import allocating_for
 from mage_fast.sampler.batching import Sampler, start_sampler
 from mage_fast.settings.config import flag
 from mage_fast.settings.conflicts import check_model_use
@@ -39,6 +45,7 @@ class Assembly:
     """All that plays trials."""
 
     settings: Settings
+    memory: MemoryPlan
     model: LoadedModel
     sampler: Sampler
     rollout: Rollout  # whose engine is the sampler
@@ -74,21 +81,26 @@ def resolve(plan: Plan, warn: Callable[[str], None]) -> tuple[Settings, ModelSou
     return settings, source, Schedule(plan.env, chat, plan.memory, settings.rollout)
 
 
-def assemble(plan: Plan, device: torch.device, warn: Callable[[str], None]) -> Assembly:
+def assemble(plan: Plan, device: torch.device, warn: Callable[[str], None], stack: ExitStack) -> Assembly:
+    """The allocator keeps to the memory plan until `stack` closes."""
     config = plan.draft.config
     workload = Workload(device, choose_dtype(config.precision, device))
     with unavailable_as_mistake():
         require_present(config.backend, config.attention, workload)
     settings, source, schedule = resolve(plan, warn)
+    machine = machine_for(device, config.max_memory_gb)
+    machine = min(ranks.gather(machine), key=lambda each: each.room)  # so all ranks have one plan
+    memory = fit_into_memory(plan, settings, source, workload, machine, warn)
+    settings = following(memory, settings, config.out)
+    stack.enter_context(allocating_for(memory, device, config.max_memory_gb))
     for name, trained in source.facts.trained_with.items():
         now = getattr(settings.rollout, name)
         if PurePath(now).name != PurePath(trained).name:  # a hook's file may be named from another folder
             warn(f"{config.model} was trained with {flag(name)} {trained}: prompts for {now} are new to it")
-    wanted = settings.model
-    model = load_model(source, wanted.seed, wanted.max_context_tokens, device, wanted.lora_rank)
-    choose_policy_kernels(model.policy, wanted, warn)
+    model = load_model(source, settings.model, device, plan.trains)
+    choose_policy_kernels(model.policy, settings.model, warn)
     sampler = start_sampler(model.policy, settings.sampler, schedule.chat.stop_ids, warn)
-    return Assembly(settings, model, sampler, Rollout(schedule, sampler, FailureLog(warn)))
+    return Assembly(settings, memory, model, sampler, Rollout(schedule, sampler, FailureLog(warn)))
 
 
 def start_algorithm(plan: Plan, assembly: Assembly, warn: Callable[[str], None]) -> Algorithm:

@@ -16,6 +16,7 @@ from rich.table import Table
 from mage_fast.base import ranks
 from mage_fast.base.terminal import printable
 from mage_fast.evaluation.tables import Lines, findings, reward_lines, signed, success_lines
+from mage_fast.memory.wording import summary
 from mage_fast.records import ImitationStats, Metrics
 from mage_fast.run.assembly import Assembly
 from mage_fast.settings.config import ENV_EXPERT, HOOKS, as_flag
@@ -101,6 +102,8 @@ class Display:
                 self.say(f"Caveat   {caveat}")
         for number, choice in enumerate(choices):
             self.say(f"{'' if number else 'Chosen':9}{choice}")
+        for number, line in enumerate(summary(assembly.memory)):
+            self.say(f"{'' if number else 'Memory':9}{line}")
         self.say(f"Kernels  {describe(policy.kernels, policy.device)}")
         if out is not None:
             self.say(f"Folder   {out}")

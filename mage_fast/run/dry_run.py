@@ -1,97 +1,60 @@
-"""`--dry-run`: a run's settings, and the memory that it will need by the model's shapes. No weights load."""
+"""`--dry-run`: a run's settings, and its memory plan. No weights load, and its GPU need not be here."""
 
-import math
+import re
 from contextlib import closing
-from typing import Any
 
 import torch
 import yaml
 
 from mage_fast.base import ranks
+from mage_fast.base.errors import UsageError
 from mage_fast.base.terminal import say_aside
+from mage_fast.memory.machine import machine_for
+from mage_fast.memory.wording import summary, table
 from mage_fast.model.device import choose_device, choose_dtype
-from mage_fast.model.loading import weightless_policy
-from mage_fast.model.lora import adaptable_layers
-from mage_fast.model.policy import Policy
 from mage_fast.run.assembly import resolve
+from mage_fast.run.fitting import fit_into_memory
 from mage_fast.run.plan import Plan
 from mage_fast.run.process import own_settings
-from mage_fast.run.saving import needs_undo_copy
-from mage_fast.sampler.cache import GIB
+from mage_fast.settings.config import Config
 from mage_fast.settings.files import shown_settings
-from mage_fast.settings.resolved import Settings
-from mage_kernels.head.fused import CHUNK_ROWS
-from mage_kernels.packed_linear import packing_pays
-
-_FP32 = 4
-# Numbers that a Llama-style layer keeps for its backward pass, for each token.
-_KEPT_PER_WIDTH, _KEPT_PER_MLP_WIDTH = 10, 4
+from mage_kernels.self_check import Workload
 
 
 @own_settings()
 def describe_run(plan: Plan) -> str:
-    """YAML that `--config` takes, with the reasons for its defaults and the estimate in comments."""
-    device = choose_device(plan.draft.config.device, plan.draft.config.backend)
+    """YAML that `--config` takes, with the reasons for its defaults and the memory plan in comments."""
+    config = plan.draft.config
+    workload, is_here = _planned_device(config)
     with closing(plan.env):
         settings, source, _ = resolve(plan, say_aside)
-    needs = memory_estimate(weightless_policy(source), plan, settings, device)
+    machine = machine_for(workload.device, config.max_memory_gb, is_here)
+    memory = fit_into_memory(
+        plan, settings, source, workload, machine, lambda text: say_aside(f"warning: {text}")
+    )
     values = {
         name: value
         for name, value in shown_settings(plan.draft.config, {}).items()
         if value not in (None, "")
     }
-    place = f"on {device}" if ranks.count() == 1 else f"on {device.type}, for each of {ranks.count()} ranks"
-    return "\n".join(
-        [
-            yaml.safe_dump(values, sort_keys=False),
-            *(f"# {choice}" for choice in plan.draft.explanation()),
-            f"# Estimated GiB {place}:",
-            *(
-                f"#   {purpose:<26}{size:8.2f}"
-                for purpose, size in (needs | {"total": sum(needs.values())}).items()
-            ),
-        ]
-    )
+    device, count = workload.device, ranks.count()
+    place = f"on {device}" if count == 1 else f"on {device.type}, for each of {count} ranks"
+    comments = [
+        *plan.draft.explanation(),
+        *(f"memory: {line}" for line in summary(memory)),
+        f"Estimated GiB {place}:",
+        *table(memory),
+    ]
+    return "\n".join([yaml.safe_dump(values, sort_keys=False), *(f"# {line}" for line in comments)])
 
 
-def memory_estimate(policy: Policy, plan: Plan, settings: Settings, device: torch.device) -> dict[str, float]:
-    """GiB on each rank, by purpose. `policy` may be on the meta device, and has no adapters."""
-    update, sampler = settings.algorithm.update, settings.sampler
-    dtype = choose_dtype(settings.model.precision, device)
-    weights = sum(weight.numel() for weight in policy.parameters())
-    layers = [layer.weight.shape for layer in adaptable_layers(policy.decoder)]
-    trained = sum(update.lora_rank * sum(shape) for shape in layers) if update.lora_rank else weights
-    is_copied = dtype != torch.float32 or (
-        device.type == "cpu" and sampler.backend != "reference" and packing_pays()
-    )
-    products = sum(map(math.prod, layers)) + policy.head.weight.numel()
-    # A learner's gradients and two moments. Several ranks shard them, with a twin of the weights.
-    count = ranks.count()
-    learning = 3 if count == 1 else 4 / count
-    second_copies = {None: 0, "frozen": 1, "trained": 1 + learning}[plan.method.second_model]
-    learners = 1 + (plan.method.second_model == "trained")
-    has_reference_model = bool(update.kl_coef and not update.lora_rank)
-    checkpoint = _FP32 * (3 * learners * trained + has_reference_model * weights) / count
-
-    shape: Any = policy.decoder.config
-    width = policy.head.in_features
-    per_layer = _KEPT_PER_WIDTH * width + _KEPT_PER_MLP_WIDTH * getattr(shape, "intermediate_size", 4 * width)
-    depth = shape.num_hidden_layers
-    kept = per_layer + depth * width if update.gradient_checkpointing else per_layer * depth
-    heads = shape.num_attention_heads
-    head_width = getattr(shape, "head_dim", None) or width // heads
-    page = width + 2 * depth * head_width * (getattr(shape, "num_key_value_heads", None) or heads)
-    keeps_casts = dtype != torch.float32 and not update.gradient_checkpointing
-    needs = {
-        "weights": _FP32 * (weights + (trained if update.lora_rank else 0)),
-        "gradients and optimiser": learning * _FP32 * trained,
-        "sampler's copy": dtype.itemsize * products * is_copied,
-        "KL reference": _FP32 * weights * has_reference_model / count,
-        "StepAgent's second model": _FP32 * trained * second_copies,
-        "copy in case --loss fails": checkpoint * (needs_undo_copy(plan) and device.type == "cpu"),
-        "one micro-batch": dtype.itemsize * kept * update.micro_batch_tokens,
-        "weights cast for backward": dtype.itemsize * products * keeps_casts,
-        "one chunk of logits": dtype.itemsize * policy.vocabulary * CHUNK_ROWS[device.type],
-        "KV cache, at least": sampler.kv_cache_gb * GIB or dtype.itemsize * page * sampler.max_context_tokens,
-    }
-    return {purpose: size / GIB for purpose, size in needs.items() if size}
+def _planned_device(config: Config) -> tuple[Workload, bool]:
+    """And whether it is in this machine. A GPU that is not is taken to have bf16."""
+    if not re.fullmatch(r"cuda(:\d+)?", config.device) or torch.cuda.is_available():
+        device = choose_device(config.device, config.backend)
+        return Workload(device, choose_dtype(config.precision, device)), True
+    if not config.max_memory_gb:
+        raise UsageError(f"--device {config.device} is not there: to plan for one, add its --max-memory-gb")
+    return Workload(
+        torch.device("cuda"), torch.float32 if config.precision == "fp32" else torch.bfloat16
+    ), False

@@ -57,7 +57,7 @@ def _expert_against_env(plan: Plan, assembly: Assembly) -> Iterator[str]:
 @torch.no_grad()
 def _rows_like(policy: Policy, token: int) -> int:
     """How many other tokens the head can hardly tell from this one."""
-    rows = policy.head.weight[: policy.vocabulary]
+    rows = policy.head.weight[: policy.vocabulary].float()
     anchors = torch.stack([rows[token], rows.mean(0)])
     distance, spread = torch.cdist(anchors, rows, compute_mode="donot_use_mm_for_euclid_dist")
     return int((distance <= _INDISTINCT * spread.median()).sum()) - 1

@@ -1,7 +1,7 @@
 """From a plan to a finished run or evaluation, for the commands and for the Python interface alike."""
 
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ from mage_fast.run.display import Display
 from mage_fast.run.forewarnings import forewarn
 from mage_fast.run.loop import Iteration, Listener, train
 from mage_fast.run.plan import Plan
-from mage_fast.run.process import freed_memory_kept, old_objects_unscanned, own_settings
+from mage_fast.run.process import old_objects_unscanned, own_settings
 from mage_fast.run.saving import Saver
 from mage_fast.run.sinks import Sinks
 from mage_fast.run.trust import remember_as_own
@@ -80,12 +80,11 @@ def _started(plan: Plan) -> Iterator[tuple[Assembly, Display]]:
     display = Display()
     with closing(plan.env), own_settings():
         device = choose_device(plan.draft.config.device, plan.draft.config.backend)
-        with freed_memory_kept(device):
-            assembly = assemble(plan, device, display.warn_of_own)
+        with ranks.joined(device), ExitStack() as stack:
+            assembly = assemble(plan, device, display.warn_of_own, stack)
             for warning in plan.warnings:
                 display.warn_once(warning)
-            with ranks.joined(device):
-                yield assembly, display
+            yield assembly, display
 
 
 def _listeners(

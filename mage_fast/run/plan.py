@@ -11,6 +11,7 @@ from mage_fast.algorithms.method import Method
 from mage_fast.algorithms.registry import method_named
 from mage_fast.base.errors import UsageError, refuse_windows
 from mage_fast.base.secrets import HIDDEN
+from mage_fast.base.signals import end_with_torchrun
 from mage_fast.base.terminal import say_aside
 from mage_fast.base.user_code import Hook, load_hook
 from mage_fast.envs.host.finding import option_warnings, settled_options
@@ -33,7 +34,10 @@ _TASK_SETTINGS = (
     *("eval_trials", "eval_episodes", "eval_temperature", "eval_top_p", "eval_top_k"),
 )
 # The others are not taken from a run, which may come from another machine.
-EVALUATION_SETTINGS = (*_TASK_SETTINGS, "backend", "device", "precision", "cuda_graphs", "kv_cache_gb")
+EVALUATION_SETTINGS = (
+    *_TASK_SETTINGS,
+    *("backend", "device", "precision", "cuda_graphs", "kv_cache_gb", "max_memory_gb"),
+)
 
 
 @dataclass(frozen=True)
@@ -47,7 +51,17 @@ class Plan:
     conversations: Sequence[Conversation]  # those of `--expert FILE`
     warnings: Sequence[str]
     opening: str  # all that the environment says before a task's first turn
+    chosen: frozenset[str]  # the settings that the user named
     resumes: bool = False
+    trains: bool = True
+
+    @property
+    def needs_undo_copy(self) -> bool:
+        """Whether a `--loss` may fail after an optimiser step of its iteration has changed the weights."""
+        has_several_steps = (
+            self.draft.config.updates_per_iteration != 1 or self.method.second_model == "trained"
+        )
+        return self.loss is not None and has_several_steps
 
 
 def plan_training(preset: Given, file: ConfigFile, flags: Given, implied: Iterable[str] = ()) -> Plan:
@@ -86,12 +100,14 @@ def plan_evaluation(source: str, flags: Given) -> Plan:
         raise UsageError("--eval-trials must be at least 1 here")
     stored, kept = _task_settings_of(source, flags)
     config = layer_settings(kept, flags)
-    return _plan_from(Draft(replace(config, episodes=config.eval_episodes)), (), stored, flags)
+    plan = _plan_from(Draft(replace(config, episodes=config.eval_episodes)), (), stored, flags)
+    return replace(plan, trains=False)
 
 
 def make_plan(draft: Draft, chosen: Iterable[str] = ()) -> Plan:
     """Fills in the defaults of the method and the environment. Idle `chosen` settings get a warning."""
     refuse_windows()
+    end_with_torchrun()
     method = method_named(draft.config.algo)
     follow_method(draft, method)
     check_method_use(draft.config, method)
@@ -108,7 +124,9 @@ def make_plan(draft: Draft, chosen: Iterable[str] = ()) -> Plan:
     unused = unused_settings(draft.config, method)
     warnings = [f"{flag(name)} has no effect {unused[name]}" for name in sorted(unused.keys() & chosen)]
     warnings += option_warnings(config.env, config.env_option)
-    return Plan(draft, method, env, memory, advantage, loss, conversations, warnings, opening)
+    return Plan(
+        draft, method, env, memory, advantage, loss, conversations, warnings, opening, frozenset(chosen)
+    )
 
 
 def _written_by_hand(file: ConfigFile) -> list[str]:

@@ -5,13 +5,22 @@ import gc
 import os
 import platform
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 
 import numpy as np
 import torch
 import transformers
 
-_TRIM_THRESHOLD, _MMAP_MAX = -1, -4  # from malloc.h
+from mage_fast.memory.machine import CUDA_CONTEXT, GIB
+from mage_fast.memory.planner import MemoryPlan
+
+_TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # from malloc.h
+_AT_START = {
+    _TRIM_THRESHOLD: ("MALLOC_TRIM_THRESHOLD_", 128 * 1024),
+    _MMAP_THRESHOLD: ("MALLOC_MMAP_THRESHOLD_", 128 * 1024),
+    _MMAP_MAX: ("MALLOC_MMAP_MAX_", 65536),
+}
+_LEAST_MAPPED_BYTES = 2**20
 _OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
 
@@ -75,20 +84,45 @@ def sums_in_fp32() -> Iterator[None]:
         yield
 
 
+def allocating_for(
+    memory: MemoryPlan, device: torch.device, max_memory_gb: float
+) -> AbstractContextManager[None]:
+    if device.type == "cuda":
+        return _gpu_limited(device, max_memory_gb * GIB - CUDA_CONTEXT) if max_memory_gb else nullcontext()
+    if memory.keeps_freed_memory:
+        return freed_memory_kept(device)
+    return _malloc_tuned({_MMAP_THRESHOLD: _LEAST_MAPPED_BYTES})  # what is freed is then gone at once
+
+
 @contextmanager
-def freed_memory_kept(device: torch.device) -> Iterator[None]:
+def _gpu_limited(device: torch.device, size: float) -> Iterator[None]:
+    usual = torch.cuda.get_per_process_memory_fraction(device)
+    torch.cuda.set_per_process_memory_fraction(min(size / torch.cuda.mem_get_info(device)[1], 1.0), device)
+    try:
+        yield
+    finally:
+        torch.cuda.set_per_process_memory_fraction(usual, device)
+
+
+def freed_memory_kept(device: torch.device) -> AbstractContextManager[None]:
     """glibc unmaps each large tensor that is freed, and faulting the next one in is slow."""
-    if device.type != "cpu" or platform.libc_ver()[0] != "glibc":
+    return _malloc_tuned({_MMAP_MAX: 0, _TRIM_THRESHOLD: -1}) if device.type == "cpu" else nullcontext()
+
+
+@contextmanager
+def _malloc_tuned(options: dict[int, int]) -> Iterator[None]:
+    if platform.libc_ver()[0] != "glibc":
         yield
         return
     libc = ctypes.CDLL(None)
-    libc.mallopt(_MMAP_MAX, 0)
-    libc.mallopt(_TRIM_THRESHOLD, -1)
+    for option in options.items():
+        libc.mallopt(*option)
     try:
         yield
     finally:  # glibc cannot say what they were, so they go back to what a process starts with
-        libc.mallopt(_MMAP_MAX, int(os.environ.get("MALLOC_MMAP_MAX_", 65536)))
-        libc.mallopt(_TRIM_THRESHOLD, int(os.environ.get("MALLOC_TRIM_THRESHOLD_", 128 * 1024)))
+        for name in options:
+            variable, default = _AT_START[name]
+            libc.mallopt(name, int(os.environ.get(variable, default)))
         libc.malloc_trim(0)
 
 

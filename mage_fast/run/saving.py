@@ -8,12 +8,17 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
 from mage_fast.algorithms.state import State
 from mage_fast.base import ranks
 from mage_fast.base.errors import Stopped, UsageError
 from mage_fast.base.user_code import HookError
+from mage_fast.model.device import OutOfMemory
 from mage_fast.model.export import export_model, source_files
+from mage_fast.model.exported_weights import exported_weights
 from mage_fast.model.loading import IMITATION_MARK, PROMPTS_MARK
+from mage_fast.model.offload import to_host
 from mage_fast.reporting.page import write_report
 from mage_fast.run.assembly import Assembly
 from mage_fast.run.display import Display
@@ -21,7 +26,7 @@ from mage_fast.run.plan import Plan
 from mage_fast.settings.config import ENV_EXPERT
 from mage_fast.settings.resuming import fixed_settings
 from mage_fast.store.checkpoints import Checkpoints, file_digest
-from mage_fast.store.folder import ADAPTER_FOLDER, REPORT_FILE, RunFolder, model_iteration
+from mage_fast.store.folder import ADAPTER_FOLDER, MODEL_FOLDER, REPORT_FILE, RunFolder, model_iteration
 
 
 class Saver:
@@ -31,7 +36,7 @@ class Saver:
         self, plan: Plan, assembly: Assembly, state: State, folder: RunFolder, display: Display
     ) -> None:
         self._assembly, self._state, self._folder, self._display = assembly, state, folder, display
-        self._keeps_undo_copy = needs_undo_copy(plan)
+        self._keeps_undo_copy = plan.needs_undo_copy
         self._imitates = plan.method.imitates
         self._source_files = source_files(plan.draft.config.model, display.warn_once) if ranks.leads() else {}
         settings, inputs = fixed_settings(plan.draft.config), _inputs(plan, assembly)
@@ -68,24 +73,46 @@ class Saver:
     @contextmanager
     def during_update(self) -> Iterator[None]:
         undo = self._state.restored_after(HookError) if self._keeps_undo_copy else nullcontext()
-        with self.saving_on(HookError), undo:
-            yield
+        steps_before, was_saved = self._state.steps_taken, self._checkpoints.newest == self.done
+        try:
+            with self.saving_on(HookError, OutOfMemory), undo:
+                yield
+        except OutOfMemory as error:
+            if self.done and not was_saved and (steps := self._state.steps_taken - steps_before):
+                self._display.warn_once(f"it is saved with {steps} of the next iteration's steps taken")
+            context = error.fitting_context
+            flags = f"--max-context-tokens {context}" if context else "--lora-rank 16"
+            if self.done:  # only a new run can have other limits, and it needs a model to start from
+                self._save_model()
+                flags += f" --model {self._folder.path / MODEL_FOLDER}"
+            raise UsageError(
+                f"{error}. Free more memory and resume, or start a new run with {flags}"
+            ) from error
 
     def save_end(self) -> None:
         """The last checkpoint, and the model."""
         self._checkpoints.save(self.done)
         exported = ranks.from_leader(partial(model_iteration, self._folder.path))
         if self.done > self._resumed_after or exported != self.done:
-            ranks.from_leader(partial(self._folder.save_model, self._export, self.done))
+            self._save_model()
 
-    def _export(self, folder: Path) -> None:
+    def _save_model(self) -> None:
+        export = partial(self._export, self._state.learners["policy"].optimiser.masters())
+        ranks.from_leader(partial(self._folder.save_model, export, self.done))
+
+    def _export(self, masters: dict[str, Tensor], folder: Path) -> None:
         settings, model = self._assembly.settings, self._assembly.model
         plays_env = settings.algorithm.expert == ENV_EXPERT
         names = ("prompt_format", "actions", "memory") if plays_env else ("prompt_format",)
         marks: dict[str, object] = {PROMPTS_MARK: {name: getattr(settings.rollout, name) for name in names}}
         if self._imitates:
             marks[IMITATION_MARK] = True
-        export_model(model, folder, self._source_files, marks, self._assembly.rollout.schedule.chat.stop_ids)
+        weights = exported_weights(
+            model, masters, settings.run.export_precision, lambda how: self._display.say(f"Exported {how}")
+        )
+        export_model(
+            model, weights, folder, self._source_files, marks, self._assembly.rollout.schedule.chat.stop_ids
+        )
         if model.adapted is not None:  # inside, so that the two are replaced as one
             model.save_adapter(folder / ADAPTER_FOLDER)
 
@@ -95,12 +122,6 @@ class Saver:
             ranks.from_leader(partial(write_report, [self._folder.path], self._folder.path / REPORT_FILE))
         except UsageError as error:
             self._display.warn_once(str(error))
-
-
-def needs_undo_copy(plan: Plan) -> bool:
-    """Whether a `--loss` may fail after an optimiser step of its iteration has changed the weights."""
-    has_several_steps = plan.draft.config.updates_per_iteration != 1 or plan.method.second_model == "trained"
-    return plan.loss is not None and has_several_steps
 
 
 def _inputs(plan: Plan, assembly: Assembly) -> dict[str, Any]:
@@ -114,7 +135,8 @@ def _inputs(plan: Plan, assembly: Assembly) -> dict[str, Any]:
     if policy.frozen:  # a checkpoint then holds only the adapters
         digest = hashlib.sha256()
         for name in sorted(policy.frozen):
-            digest.update(policy.get_parameter(name).cpu().contiguous().numpy().data)
+            weight = policy.unrounded.get(name, policy.get_parameter(name))
+            digest.update(to_host(weight).float().contiguous().numpy().data)
         inputs["base model"] = digest.hexdigest()
 
     own = inputs | {name: value for name, value in vars(plan.draft.config).items() if name != "device"}

@@ -1,7 +1,7 @@
 """The sampler: continuous batching. Each step prefills and decodes for all open requests together."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 import torch
@@ -13,6 +13,7 @@ from mage_fast.base.tokens import Tokens, shared_length
 from mage_fast.model.choices import ChoiceColumns
 from mage_fast.model.device import memory_for
 from mage_fast.model.policy import Policy
+from mage_fast.model.retrying import retried
 from mage_fast.records import Choices, Reply, Request, Sampling
 from mage_fast.sampler.graphs import CudaRecorder, Recorder
 from mage_fast.sampler.inference import InferenceModel
@@ -22,6 +23,7 @@ from mage_kernels.selection import triton_interprets
 from mage_kernels.transfer import upload
 
 MAX_STEP_TOKENS = 2048  # bounds a step's activations; a longer prefill takes several steps
+_FEWEST_STEP_TOKENS = 256
 _DECODE_MARGIN = 16  # pages left for each older trial when a prompt is admitted, so it is not paused at once
 
 
@@ -77,20 +79,23 @@ class _Sequence:
 class Sampler:
     """Our `Engine`. Its cache lasts across requests and trials, until the weights change."""
 
-    def __init__(self, policy: Policy, stop_ids: frozenset[int], cache_gb: float, max_context: int) -> None:
-        self._model = InferenceModel(policy, cache_gb, max_context)
+    def __init__(self, policy: Policy, stop_ids: frozenset[int], settings: SamplerSettings) -> None:
+        self._model = InferenceModel(policy, settings)
+        self._releases_cache, self._step_tokens = settings.releases_cache, MAX_STEP_TOKENS
         self._stop_ids, self._device = stop_ids, policy.device
         self._sequences: dict[int, _Sequence] = {}  # by trial, oldest first
         self.computed_tokens = 0  # since the weights last changed
-        self._reserve_memory()  # so that a cache which cannot be had is refused before a run starts
+        with memory_for(f"a cache of {self._model.cache.planned:,} tokens", "lower --kv-cache-gb"):
+            self._reserve_memory()  # so that a cache which cannot be had is refused before a run starts
         self.release_memory()
 
     def use_graphs(self, recorder: Recorder, on_failure: Callable[[str], None]) -> None:
         self._model.use_graphs(recorder, on_failure)
 
     def release_memory(self) -> None:
-        """Hands a GPU's cache back for the update. The next step sizes it anew from what is then free."""
-        self._model.release()
+        """Hands the cache back for the update, if the plan needs that. The next step takes it again."""
+        if self._releases_cache:
+            self._model.release()
 
     def weights_changed(self) -> None:
         self._model.refresh()
@@ -105,13 +110,17 @@ class Sampler:
 
     @torch.no_grad()
     def step(self, sampling: Sampling) -> dict[int, Reply]:
-        if not self._model.cache.capacity:
-            self._reserve_memory()
         asking = {trial: sequence for trial, sequence in self._sequences.items() if sequence.is_open}
         idle = [sequence for sequence in self._sequences.values() if not sequence.is_open]
-        with memory_for("a step of the sampler", "set a lower --kv-cache-gb"):
+
+        def work() -> None:
+            if not self._model.cache.capacity:
+                self._reserve_memory()
             self._compute(list(asking.values()), idle)
-            self._draw([each for each in asking.values() if len(each.table) == len(each.tokens)], sampling)
+            ready = [each for each in asking.values() if len(each.table) == len(each.tokens)]
+            self._draw(ready[: self._step_tokens], sampling)
+
+        retried(work, "a step of the sampler", self._savings())
         return {trial: reply for trial, each in asking.items() if (reply := each.finish(self._stop_ids))}
 
     def release(self, trial: int) -> None:
@@ -120,6 +129,19 @@ class Sampler:
     def _reserve_memory(self) -> None:
         self._model.cache.reserve()
         self._pages = PageTree(self._model.cache.capacity)
+        for sequence in self._sequences.values():
+            del sequence.table[:]
+
+    def _savings(self) -> Iterator[str]:
+        """Each empties the cache, in which the failed step has left pages unwritten."""
+        cache = self._model.cache
+        while True:
+            self._model.release()
+            if cache.planned == cache.max_context and self._step_tokens == _FEWEST_STEP_TOKENS:
+                return
+            cache.planned = max(cache.planned * 2 // 3, cache.max_context)
+            self._step_tokens = max(self._step_tokens // 2, _FEWEST_STEP_TOKENS)
+            yield f"a cache of {cache.planned:,} tokens, and {self._step_tokens:,} in a step"
 
     def _compute(self, live: list[_Sequence], idle: list[_Sequence]) -> None:
         """One pass over the uncached tokens. Short of pages, idle trials lose theirs, then young ones."""
@@ -129,7 +151,7 @@ class Sampler:
             self._pages.match(sequence.table, sequence.tokens)
             cached = len(sequence.table)
             missing = len(sequence.tokens) - cached
-            count = min(missing, MAX_STEP_TOKENS - len(tokens))
+            count = min(missing, self._step_tokens - len(tokens))
             if count == 0:
                 continue
             wanted = missing + (_DECODE_MARGIN * older if missing > 1 else 0)
@@ -182,7 +204,7 @@ def start_sampler(
             raise UsageError(f"--backend {settings.backend} cannot run: {reason}; try --no-cuda-graphs")
         warn(f"{reason}, so decoding goes on without CUDA graphs, more slowly")
 
-    sampler = Sampler(policy, stop_ids, settings.kv_cache_gb, settings.max_context_tokens)
+    sampler = Sampler(policy, stop_ids, settings)
     on_gpu = policy.device.type == "cuda" and policy.kernels.paged_attention == "triton"
     if settings.cuda_graphs and on_gpu and not triton_interprets():
         sampler.use_graphs(CudaRecorder(), on_graph_failure)

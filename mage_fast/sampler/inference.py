@@ -16,6 +16,7 @@ from mage_fast.sampler.cache import KeyValueCache
 from mage_fast.sampler.graphs import DecodeGraphs, Recorder
 from mage_fast.sampler.inference_copy import InferenceCopy
 from mage_fast.sampler.pages import PageTable, Step
+from mage_fast.settings.resolved import SamplerSettings
 from mage_kernels.attention import Scoring
 from mage_kernels.backend import Kernels
 from mage_kernels.paged_attention import paged_attention
@@ -24,12 +25,12 @@ from mage_kernels.transfer import upload
 
 
 class InferenceModel:
-    def __init__(self, policy: Policy, cache_gb: float, max_context: int) -> None:
+    def __init__(self, policy: Policy, settings: SamplerSettings) -> None:
         self._policy, self._kernels = policy, policy.kernels
         with memory_for("the sampler's copy of the weights", "choose a smaller --model"):
             self._copy = InferenceCopy(policy)
         shape = probe_attention(policy), policy.head.in_features
-        self.cache = KeyValueCache(*shape, self._kernels, policy.device, cache_gb, max_context)
+        self.cache = KeyValueCache(*shape, self._kernels, policy.device, settings)
         self._forward = partial(_forward, self._copy.decoder, self._kernels, self.cache)
         self._graphs: DecodeGraphs | None = None
 
@@ -40,10 +41,9 @@ class InferenceModel:
         self._copy.refresh()
 
     def release(self) -> None:
-        if self.cache.is_worth_releasing:
-            if self._graphs is not None:
-                self._graphs.clear()
-            self.cache.release()
+        if self._graphs is not None:
+            self._graphs.clear()
+        self.cache.release()
 
     def compute(self, tokens: Sequence[int], tables: Sequence[PageTable], counts: Sequence[int]) -> None:
         """Fills the last `counts` pages of each table. A table may lean on pages that this call fills."""
@@ -54,7 +54,7 @@ class InferenceModel:
         self, pages: Sequence[int], keys: Tensor, sampling: Sampling, choices: ChoiceColumns | None
     ) -> Tensor:
         """[2, pages] float64, still on the device: the token after each page, and its log-prob."""
-        hidden = self.cache.hidden[upload(pages, self.cache.device)]
+        hidden = self.cache.hidden[upload(pages, self.cache.device)].to(self._kernels.dtype)
         columns, allowed = (None, None) if choices is None else (choices.tokens, choices.allowed)
         head = self._policy.head_over(columns, sampling.temperature or 1.0)
         logits = self._copy.logits(hidden) if choices is None else head.logits(hidden)
@@ -71,9 +71,9 @@ def _forward(decoder: nn.Module, kernels: Kernels, cache: KeyValueCache, step: S
 
     def attend(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         key_pages, value_pages = next(layers)
-        key_pages.index_copy_(0, pages, key)
-        value_pages.index_copy_(0, pages, value)
+        key_pages.index_copy_(0, pages, key.to(key_pages.dtype))
+        value_pages.index_copy_(0, pages, value.to(value_pages.dtype))
         return paged_attention(query, key_pages, value_pages, step.tables, scoring, kernels.paged_attention)
 
     hidden = run_decoder(decoder, ids, positions, attend, kernels.dtype)
-    cache.hidden.index_copy_(0, pages, hidden.to(kernels.dtype))
+    cache.hidden.index_copy_(0, pages, hidden.to(cache.hidden.dtype))

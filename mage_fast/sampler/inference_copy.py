@@ -15,6 +15,7 @@ from mage_fast.sampler.fused_layer import FusedLayer, fuse
 from mage_kernels.packed_linear import PackedWeight, packing_pays
 
 _ALIGNMENT = 16  # cuBLAS keeps its fast kernels for outputs whose rows are aligned
+_MOST_UNPADDED = 2**14  # outputs: only a vocabulary is both this large and of an odd size
 
 
 class InferenceCopy:
@@ -28,14 +29,17 @@ class InferenceCopy:
             return
         replacements: dict[int, object] = {id(tensor): tensor for tensor in policy.decoder.parameters()}
 
-        def linear(weight: Tensor, bias: Tensor | None, alignment: int = 1) -> nn.Module:
-            layer = PackedLinear(weight, bias) if packs else CastLinear(weight, bias, dtype, alignment)
+        def linear(weight: Tensor, bias: Tensor | None, outputs: int) -> nn.Module:
+            """Rows from `outputs` on are padding."""
+            layer = (
+                PackedLinear(weight[:outputs], bias) if packs else CastLinear(weight, bias, dtype, outputs)
+            )
             self._stand_ins.append(layer)
             return layer
 
         def replace_within(module: nn.Module) -> None:
             if type(module) is nn.Linear:
-                replacements[id(module)] = linear(module.weight, module.bias)
+                replacements[id(module)] = linear(module.weight, module.bias, module.out_features)
             elif packs and (fused := fuse(module)) is not None:
                 self._stand_ins.append(fused)
                 replacements[id(module)] = fused
@@ -45,7 +49,7 @@ class InferenceCopy:
 
         replace_within(policy.decoder)
         self.decoder = copy.deepcopy(policy.decoder, replacements)
-        self.logits = linear(head.weight, head.bias, _ALIGNMENT)
+        self.logits = linear(policy.head.weight, head.bias, len(head.weight))
 
     def refresh(self) -> None:
         for module in self._stand_ins:
@@ -70,22 +74,28 @@ class PackedLinear(nn.Module):
 
 
 class CastLinear(nn.Module):
-    """A linear layer with a 16-bit copy of its weight."""
+    """A linear layer in 16 bits, with its outputs padded. It copies only what is not like that already."""
 
-    def __init__(self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, alignment: int = 1) -> None:
+    def __init__(self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, outputs: int) -> None:
         super().__init__()
-        self._masters = [tensor.detach() for tensor in (weight, bias) if tensor is not None]
-        self._outputs = len(weight)
-        padded = self._outputs + -self._outputs % alignment
-        self.weight = weight.new_zeros(padded, weight.shape[1], dtype=dtype)
-        self.bias = None if bias is None else bias.new_zeros(padded, dtype=dtype)
+        self._outputs = outputs
+        self._copies: list[tuple[Tensor, Tensor]] = []
+        rows = outputs + -outputs % _ALIGNMENT if outputs > _MOST_UNPADDED else outputs
+
+        def cast(source: Tensor) -> Tensor:
+            if source.dtype == dtype and len(source) >= rows:
+                return source.detach()[:rows]
+            padded = source.new_zeros(rows, *source.shape[1:], dtype=dtype)
+            self._copies.append((padded[:outputs], source.detach()[:outputs]))
+            return padded
+
+        self.weight, self.bias = cast(weight), None if bias is None else cast(bias)
         self.refresh()
 
     def refresh(self) -> None:
         """In place: CUDA graphs hold these addresses."""
-        for cast, master in zip((self.weight, self.bias), self._masters, strict=False):
-            assert cast is not None
-            cast[: self._outputs].copy_(master)
+        for cast, source in self._copies:
+            cast.copy_(source)
 
     def forward(self, x: Tensor) -> Tensor:
         return F.linear(x, self.weight, self.bias)[..., : self._outputs]

@@ -23,6 +23,7 @@ Anchors = Literal["pooled", "episode"]
 Backend = Literal["auto", "native", "triton", "reference"]
 Attention = Literal["auto", "varlen", "flash-attn", "xformers"]
 Precision = Literal["auto", "bf16", "fp32"]
+ExportPrecision = Literal["auto", "source", "bf16", "fp32"]
 Given: TypeAlias = dict[str, Any]  # checked values by name. A setting that was not given is absent
 
 
@@ -88,11 +89,11 @@ class Config:
     backend: Backend = _setting("auto", "which kernels run")
     attention: Attention = _setting("auto", "the update's attention on a GPU: ours, or a library's")
     device: str = _setting("auto", "auto, cpu, cuda or cuda:N")
-    precision: Precision = _setting("auto", "of matrix products; weights stay fp32")
+    precision: Precision = _setting("auto", "of matrix products; updates add up in fp32")
     cuda_graphs: bool = _setting(True, "replay decode steps as CUDA graphs")
-    kv_cache_gb: float = _setting(0.0, "the sampler's cache in GiB; 0: 4, or 70%% of a GPU's free memory", 0)
+    kv_cache_gb: float = _setting(0.0, "the sampler's cache in GiB; 0 follows the memory", 0)
     micro_batch_tokens: int | None = _setting(None, "tokens in one forward and backward pass", 1, 2**24)
-    gradient_checkpointing: bool = _setting(False, "recompute each layer in the backward pass")
+    gradient_checkpointing: bool = _setting(False, "recompute every layer, not only as memory requires")
     seed: int = _setting(0, "decides the tasks, the samples and tiny's weights", 0)
     log_trials: int | None = _setting(4, "trials written per iteration; -1 for all", -1)
     out: str | None = _setting(None, "the run folder; by default a new one under runs/")
@@ -108,6 +109,10 @@ class Config:
     revision: int = _setting(REVISION, "of our prompts and games; a stored run keeps its own", 1, REVISION)
     date: str = _setting(
         "", "YYYY-MM-DD, for a chat template that tells the date; by default the run's first day"
+    )
+    max_memory_gb: float = _setting(0.0, "the most GiB to hold on the device; 0: what it has free", 0, 2**20)
+    export_precision: ExportPrecision = _setting(
+        "auto", "of model/; auto is the source's, or fp32 where that would lose training"
     )
 
 

@@ -21,6 +21,8 @@ _BEFORE_THEY_EXISTED = {
     "clip_high": 0.2,
     "revision": 1,
     "date": "",
+    "max_memory_gb": 0.0,
+    "export_precision": "fp32",
 }
 
 

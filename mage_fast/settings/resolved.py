@@ -1,12 +1,22 @@
 """What a run uses: every setting with a value, in one part for each folder. config.py says what they mean."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, fields, is_dataclass
-from typing import Any, TypeVar
+from dataclasses import MISSING, dataclass, fields, is_dataclass
+from pathlib import Path
+from typing import Any, Literal, TypeVar
 
-from mage_fast.settings.config import Actions, Anchors, Attention, Backend, Precision, PromptFormat
+from mage_fast.settings.config import (
+    Actions,
+    Anchors,
+    Attention,
+    Backend,
+    ExportPrecision,
+    Precision,
+    PromptFormat,
+)
 
 Part = TypeVar("Part")
+Offload = Literal["never", "in the rollout", "always"]  # when the optimiser's state is off the device
 
 
 @dataclass(frozen=True)
@@ -35,6 +45,7 @@ class ModelSettings:
     precision: Precision
     backend: Backend
     attention: Attention
+    max_memory_gb: float
 
 
 @dataclass(frozen=True)
@@ -43,6 +54,17 @@ class SamplerSettings:
     max_context_tokens: int
     cuda_graphs: bool
     backend: Backend
+    planned_cache_bytes: int = 0  # the memory plan's, where `kv_cache_gb` is 0
+    releases_cache: bool = False  # for the update
+
+
+@dataclass(frozen=True)
+class UpdatePlan:
+    """The memory plan's choices for the update, where no flag makes them."""
+
+    offload: Offload = "never"
+    offload_folder: Path | None = Path()  # None: in the host's pinned memory
+    fitting_tokens: tuple[int, ...] = ()  # the most in a pass that recomputes 0, 1, 2... layers
 
 
 @dataclass(frozen=True)
@@ -62,6 +84,7 @@ class UpdateSettings:
     micro_batch_tokens: int
     gradient_checkpointing: bool
     seed: int
+    plan: UpdatePlan = UpdatePlan()
 
 
 @dataclass(frozen=True)
@@ -121,6 +144,7 @@ class RunSettings:
     log_trials: int
     tensorboard: bool
     wandb: bool
+    export_precision: ExportPrecision
 
 
 @dataclass(frozen=True)
@@ -139,6 +163,7 @@ def part_of(kind: type[Part], values: Mapping[str, Any]) -> Part:
     found = {
         each.name: part_of(each.type, values) if is_dataclass(each.type) else values[each.name]  # type: ignore[arg-type]
         for each in fields(kind)  # type: ignore[arg-type]
+        if each.default is MISSING
     }
     if unresolved := [name for name, value in found.items() if value is None]:
         raise ValueError(f"no default was chosen for {', '.join(unresolved)}")

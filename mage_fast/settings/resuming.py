@@ -16,6 +16,7 @@ MAY_CHANGE = {
     *("eval_trials", "eval_episodes", "eval_temperature", "eval_top_p", "eval_top_k"),
     *("backend", "attention", "device", "precision", "cuda_graphs", "kv_cache_gb"),
     *("micro_batch_tokens", "gradient_checkpointing", "env_workers", "env_timeout"),
+    *("max_memory_gb", "export_precision"),
 }
 
 

@@ -18,7 +18,14 @@ from mage_fast.settings.files import check_format
 from mage_fast.settings.resuming import edited_setting
 from mage_fast.store import checkpoint_format_1, tensor_files
 from mage_fast.store.folder import CONFIG_FILE, MODEL_FOLDER, RunFolder, has_begun
-from mage_fast.store.tensor_files import Index, TensorFileError, read_tensors, whole_shapes, write_tensors
+from mage_fast.store.tensor_files import (
+    Index,
+    TensorFileError,
+    all_shapes,
+    read_tensors,
+    whole_shapes,
+    write_tensors,
+)
 from mage_fast.store.writing import flush_to_disk, write_json
 
 FORMAT = 2
@@ -139,8 +146,7 @@ class Checkpoints:
         try:
             index = _index(path, manifest)
             tensors = self._state.tensors(index)
-            shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
-            if differing := sorted(shapes.items() ^ whole_shapes(index).items()):
+            if differing := sorted(all_shapes(tensors).items() ^ whole_shapes(index).items()):
                 raise TensorFileError(f"the model has changed, as in {differing[0][0]}")
             read_tensors(index, tensors)
         except TensorFileError as error:

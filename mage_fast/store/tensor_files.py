@@ -1,4 +1,4 @@
-"""A checkpoint's tensors, in safetensors files. Each rank writes its shards, and any number can read them."""
+"""A checkpoint's tensors, in safetensors files. Each rank writes its own, and any number can read them."""
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -14,10 +14,8 @@ from torch import Tensor
 
 from mage_fast.base import ranks
 from mage_fast.base.errors import one_line
+from mage_fast.model.offload import STAGED_BYTES, paging_out, to_host
 from mage_fast.store.writing import flush_to_disk, share_as_its_folder
-from mage_fast.update.sharding import is_sharded, own_shard
-
-_FILE_BYTES = 2**31  # a file's tensors pass through the host's memory together
 
 
 class TensorFileError(Exception):
@@ -33,14 +31,16 @@ Index: TypeAlias = dict[str, list[Shard]]  # each tensor's shards, in order alon
 
 
 def write_tensors(folder: Path, tensors: Mapping[str, Tensor]) -> None:
-    own = {name: own_shard(each) for name, each in tensors.items() if is_sharded(each) or ranks.leads()}
+    """One that several ranks hold is written by the first of them."""
+    earlier = set().union(*ranks.gather(set(tensors))[: ranks.rank()])
+    own, shapes = {name: each for name, each in tensors.items() if name not in earlier}, all_shapes(tensors)
 
     def write() -> None:
         with failing_plainly():
             folder.mkdir(parents=True, exist_ok=True)
-            for number, part in enumerate(_split_by_size(own)):
+            for number, part in enumerate(paging_out(_split_by_size(own))):
                 path = folder / f"{ranks.rank():05}-{number:05}.safetensors"
-                save_file({name: tensor.cpu().contiguous() for name, tensor in part.items()}, path)
+                save_file({name: to_host(tensor).contiguous() for name, tensor in part.items()}, path)
                 share_as_its_folder(path)
                 flush_to_disk(path)
 
@@ -49,7 +49,7 @@ def write_tensors(folder: Path, tensors: Mapping[str, Tensor]) -> None:
             return whole_shapes(read_index(folder, os.listdir(folder)))
 
     ranks.on_each(write)
-    if ranks.from_leader(read_back) != {name: tuple(tensor.shape) for name, tensor in tensors.items()}:
+    if ranks.from_leader(read_back) != shapes:
         raise TensorFileError("it did not read back as it was written")
 
 
@@ -59,9 +59,15 @@ def read_index(folder: Path, files: Iterable[str]) -> Index:
         for name in sorted(name for name in files if name.endswith(".safetensors")):  # and so by rank
             file = safe_open(folder / name, "pt")
             for key in file.keys():  # noqa: SIM118  (it is not a dict)
-                shard = Shard(tuple(file.get_slice(key).get_shape()), partial(file.get_tensor, key))
+                shard = Shard(tuple(file.get_slice(key).get_shape()), partial(_read, folder / name, key))
                 index.setdefault(key, []).append(shard)
     return index
+
+
+def all_shapes(tensors: Mapping[str, Tensor]) -> dict[str, tuple[int, ...]]:
+    """Of every rank's tensors."""
+    by_rank = ranks.gather({name: tuple(tensor.shape) for name, tensor in tensors.items()})
+    return {name: shape for shapes in by_rank for name, shape in shapes.items()}
 
 
 def whole_shapes(index: Index) -> dict[str, tuple[int, ...]]:
@@ -73,34 +79,27 @@ def whole_shapes(index: Index) -> dict[str, tuple[int, ...]]:
 
 @torch.no_grad()
 def read_tensors(index: Index, into: Mapping[str, Tensor]) -> None:
-    """Each rank reads the stored shards that overlap its own."""
-    lengths = ranks.gather({name: len(own_shard(each)) for name, each in into.items() if is_sharded(each)})
-
     def read() -> None:
         with failing_plainly():
-            for name, tensor in into.items():
-                start = sum(of_rank.get(name, 0) for of_rank in lengths[: ranks.rank()])
-                _fill(torch.atleast_1d(own_shard(tensor)), start, index[name])
+            for name, tensor in paging_out(into.items()):
+                shards = index[name]
+                parts = torch.atleast_1d(tensor).split([(*shard.shape, 1)[0] for shard in shards])
+                for part, shard in zip(parts, shards, strict=True):
+                    part.copy_(shard.read())
 
     ranks.on_each(read)
 
 
-def _fill(target: Tensor, start: int, shards: Iterable[Shard]) -> None:
-    """`target` is the slice of the whole tensor that begins at `start`."""
-    offset = -start  # of the next shard, within the target
-    for shard in shards:
-        length = shard.shape[0] if shard.shape else 1
-        low, high = max(offset, 0), min(offset + length, len(target))
-        if low < high:
-            target[low:high].copy_(torch.atleast_1d(shard.read())[low - offset : high - offset])
-        offset += length
+def _read(path: Path, name: str) -> Tensor:
+    """An open file would keep all that was read from it in the process's memory."""
+    return safe_open(path, "pt").get_tensor(name)
 
 
 def _split_by_size(tensors: Mapping[str, Tensor]) -> Iterator[dict[str, Tensor]]:
     part: dict[str, Tensor] = {}
     size = 0
     for name, tensor in tensors.items():
-        if part and size + tensor.nbytes > _FILE_BYTES:
+        if part and size + tensor.nbytes > STAGED_BYTES:
             yield part
             part, size = {}, 0
         part[name], size = tensor, size + tensor.nbytes

@@ -1,6 +1,6 @@
 """From rows to micro-batches: token trees, with one loss entry for each sampled token."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ from mage_fast.base.tokens import Tokens, covering
 from mage_fast.model.choices import ChoiceColumns
 from mage_fast.model.policy import Predictions, TokenTree
 from mage_fast.records import CreditedRow
-from mage_fast.update.tree import Subtree, even_budget, split_into_trees
+from mage_fast.update.tree import split_evenly, split_into_trees
 from mage_kernels.head import Targets
 from mage_kernels.tree_layout import TreeLayout
 
@@ -43,7 +43,6 @@ class Entries:
 class MicroBatch:
     tree: TokenTree
     entries: Sequence[Entries]
-    is_filler: bool = False  # another rank's, run without effect so that all make as many passes
 
 
 def row_of_each_token(rows: Sequence[CreditedRow]) -> Tensor:
@@ -59,7 +58,7 @@ def micro_batches(
     warm_up: bool = False,
     token_weights: Sequence[float] | None = None,  # for each sampled token, in place of its row's advantage
 ) -> Iterator[MicroBatch]:
-    """This rank's share of them. A reply is never split."""
+    """This rank's share of them, which does not depend on the budget. A reply is never split."""
     trained: list[tuple[CreditedRow, Sequence[int], int]] = []
     first_place = 0
     for credited in rows:
@@ -68,8 +67,9 @@ def micro_batches(
             first_place += len(positions)
     # The last sampled token is only a target, and nothing after it matters.
     by_input = covering([each.row.prompt_ids + each.row.reply_ids[: at[-1]] for each, at, _ in trained])
+    own = split_evenly(by_input, ranks.count())[ranks.rank()] if ranks.count() > 1 else by_input
 
-    for subtree, is_filler in _own_trees(by_input, budget):
+    for subtree in split_into_trees(own, budget):
         free: list[_Entry] = []
         chosen: list[_Entry] = []
         for sequence, path in subtree.paths.items():
@@ -83,18 +83,7 @@ def micro_batches(
         ]
         tokens = torch.tensor(subtree.tokens, device=device)
         tree = TokenTree(tokens, TreeLayout.from_depths(subtree.depths, device), [part[0] for part in parts])
-        yield MicroBatch(tree, [part[1] for part in parts], is_filler)
-
-
-def _own_trees(sequences: Collection[Tokens], budget: int) -> Iterator[tuple[Subtree, bool]]:
-    count = ranks.count()
-    if count == 1:
-        yield from ((tree, False) for tree in split_into_trees(sequences, budget))
-        return
-    trees = list(split_into_trees(sequences, even_budget(sequences, budget, count)))
-    for first in range(0, len(trees), count):
-        is_filler = first + ranks.rank() >= len(trees)
-        yield trees[first if is_filler else first + ranks.rank()], is_filler
+        yield MicroBatch(tree, [part[1] for part in parts])
 
 
 def _entries(

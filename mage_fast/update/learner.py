@@ -18,13 +18,14 @@ from mage_fast.model.lora import adapters_off
 from mage_fast.model.policy import Policy
 from mage_fast.records import CreditedRow, UpdateStats
 from mage_fast.settings.resolved import UpdateSettings
-from mage_fast.update.batches import Entries, MicroBatch, micro_batches, row_of_each_token
-from mage_fast.update.sharding import copy_weights, sharded_twin, whole
+from mage_fast.update.batches import Entries, MicroBatch, row_of_each_token
+from mage_fast.update.optimiser import Optimiser
+from mage_fast.update.passes import Passes
 from mage_fast.update.step_loss import StepLoss, token_logprobs
 from mage_kernels.head import HeadLoss, Objective
 
-MAX_GRAD_NORM = 1.0
 DECAY_FLOOR = 0.04
+_LOWER_THE_BUDGET = "less is free than was planned for, so set a lower --max-memory-gb"
 # "clipped" is PPO's loss on the importance ratio, and "likelihood" is minus the advantage times the log-prob.
 Loss: TypeAlias = Literal["clipped", "likelihood"] | StepLoss
 
@@ -52,36 +53,27 @@ class Learner:
         loss: Loss = "clipped",
         reflection_entropy_coef: float | None = None,  # None: as for turns
     ) -> None:
-        self._published, self._settings, self._loss = policy, settings, loss
+        self._policy, self._settings, self._loss = policy, settings, loss
         self._reflection_entropy_coef = reflection_entropy_coef
         if policy.kernels.layers == "native":
             fuse_steps(policy.decoder)
-        is_sharded, self._reference_model = ranks.count() > 1, None
+        self._reference_model = None
         if settings.kl_coef and not settings.lora_rank:
             with memory_for("the KL's reference model", "set --kl-coef 0, or --lora-rank"):
-                self._reference_model = (
-                    sharded_twin(policy, False) if is_sharded else policy.twin().requires_grad_(False)
-                )
-        with memory_for("this rank's shard of the weights", "set --lora-rank, or use more ranks"):
-            self._policy = sharded_twin(policy, True) if is_sharded else policy
-        if settings.gradient_checkpointing:
-            self._policy.recompute_layers()
-        self.optimiser = torch.optim.AdamW(
-            self._policy.parameters(), lr=settings.lr, weight_decay=settings.weight_decay, fused=True
-        )
+                self._reference_model = policy.twin(is_trained=False)
+        with memory_for("the optimiser's state", _LOWER_THE_BUDGET):
+            self.optimiser = Optimiser(policy, settings.weight_decay, settings.plan)
+        self._passes = Passes(policy, settings, self.optimiser)
 
     def update(self, rows: Sequence[CreditedRow], iteration: int) -> UpdateStats:
         lr = self._settings.lr * self._decay(iteration)
-        self.optimiser.param_groups[0]["lr"] = lr
         steps, norms = [], []
-        for step_rows in self._split_by_groups(rows, iteration):
-            with memory_for("the update", self._memory_remedy()):
-                step = self.backward(step_rows, iteration)
-            if step:
-                steps.append(step)
-                with memory_for("the optimiser's state", "set --lora-rank, or choose a smaller --model"):
-                    norms.append(self._step())
-                self.publish()
+        with self.optimiser.at_hand():
+            for step_rows in self._split_by_groups(rows, iteration):
+                if step := self.backward(step_rows, iteration):
+                    steps.append(step)
+                    with memory_for("the optimiser's step", _LOWER_THE_BUDGET):
+                        norms.append(self.optimiser.step(lr))
         if not steps:
             return UpdateStats(lr, self._warms_up(iteration))
         return UpdateStats(
@@ -108,7 +100,7 @@ class Learner:
         if warm_up or isinstance(self._loss, str):
             return self._accumulate(rows, iteration, None)
 
-        logp = token_logprobs(self._published, rows, self._settings)
+        logp = token_logprobs(self._policy, rows, self._settings)
         value, slopes = self._loss(rows, logp)
         surrogate = self._accumulate(rows, iteration, (-slopes * len(row)).tolist())
         is_cut = (slopes == 0) & torch.tensor([credited.advantage != 0 for credited in rows])[row]
@@ -125,22 +117,27 @@ class Learner:
         settings, device, warm_up = self._settings, self._policy.device, self._warms_up(iteration)
         by_sampler = torch.tensor([not each.row.by_expert for each in rows])[row_of_each_token(rows)]
         by_sampler, sampled_tokens = by_sampler.to(device), len(by_sampler)
-        sums, tree_tokens = torch.zeros(6, dtype=torch.float64, device=device), 0
-        for batch in micro_batches(rows, settings.micro_batch_tokens, device, warm_up, token_weights):
-            objectives = list(map(_warm_up, batch.entries)) if warm_up else self._objectives(batch, iteration)
-            results = self._policy(batch.tree, objectives, settings.temperature)
-            share = 0 if batch.is_filler else ranks.count()  # FSDP takes the mean of the ranks' gradients
-            (torch.stack([result.loss for result in results]).sum() * share / sampled_tokens).backward()
-            if not batch.is_filler:
+
+        def own_share() -> list[float]:
+            sums, tree_tokens = torch.zeros(6, dtype=torch.float64, device=device), 0
+            for batch in self._passes.over(rows, warm_up, token_weights):
+                objectives = (
+                    list(map(_warm_up, batch.entries)) if warm_up else self._objectives(batch, iteration)
+                )
+                with self._policy.recomputing(self._passes.layers_to_recompute):
+                    results = self._policy(batch.tree, objectives, settings.temperature)
+                (torch.stack([result.loss for result in results]).sum() / sampled_tokens).backward()
                 tree_tokens += len(batch.tree.tokens)
                 for result, entries, objective in zip(results, batch.entries, objectives, strict=True):
                     sums += _sums(result, entries, objective, by_sampler[entries.place])
-        ranks.add_up(sums)
-        loss, entropy, kl, clip_fraction, gap, samplers_share = (sums / sampled_tokens).tolist()
-        gap = gap / samplers_share if samplers_share else 0.0
-        return StepStats(
-            loss, entropy, kl, clip_fraction, gap, sampled_tokens, sum(ranks.gather(tree_tokens))
+            return [*(sums / sampled_tokens).tolist(), tree_tokens]
+
+        shares = ranks.on_each(lambda: self._passes.retried(own_share, "the update"))
+        loss, entropy, kl, clip_fraction, gap, samplers_share, tokens = map(
+            math.fsum, zip(*shares, strict=True)
         )
+        gap = gap / samplers_share if samplers_share else 0.0
+        return StepStats(loss, entropy, kl, clip_fraction, gap, sampled_tokens, int(tokens))
 
     def _objectives(self, batch: MicroBatch, iteration: int) -> list[Objective]:
         settings = self._settings
@@ -164,39 +161,10 @@ class Learner:
             for entries, ref_logp in zip(batch.entries, ref_logps, strict=True)
         ]
 
-    def publish(self) -> None:
-        """Brings the policy that was given up to date with its sharded twin."""
-        if self._policy is not self._published:
-            copy_weights(self._policy, self._published)
-
     def tensors(self, prefix: str, stored: Collection[str]) -> dict[str, Tensor]:
-        """Its weights and the optimiser's state, to save or to load into.
-
-        AdamW makes a weight's moments at its first step, so those that are in `stored` are made here.
-        """
-        tensors = self._policy.trained_weights(f"{prefix}.weights")
-        if self._reference_model is not None:
-            tensors |= self._reference_model.trained_weights(f"{prefix}.initial")
-        for name, weight in self._policy.named_parameters(f"{prefix}.optimiser"):
-            if f"{name}.step" in stored and weight not in self.optimiser.state:
-                moments = {kind: torch.zeros_like(weight) for kind in ("exp_avg", "exp_avg_sq")}
-                self.optimiser.state[weight] = {"step": torch.zeros((), device=weight.device), **moments}
-            tensors |= {f"{name}.{kind}": each for kind, each in self.optimiser.state.get(weight, {}).items()}
-        return tensors
-
-    def _step(self) -> float:
-        """Returns the gradient's norm before clipping. If that is not finite, nothing changes."""
-        norm = whole(torch.nn.utils.clip_grad_norm_(self._policy.parameters(), MAX_GRAD_NORM)).item()
-        if math.isfinite(norm):
-            self.optimiser.step()
-        self.optimiser.zero_grad()
-        return norm
-
-    def _memory_remedy(self) -> str:
-        remedies = [f"lower --micro-batch-tokens (now {self._settings.micro_batch_tokens})"]
-        if not self._settings.gradient_checkpointing:
-            remedies.append("add --gradient-checkpointing")
-        return ", ".join([*remedies, "or lower --max-context-tokens, since one context is never split"])
+        """What this rank saves, or loads the `stored` ones into."""
+        initial = self._reference_model.trained_weights(f"{prefix}.initial") if self._reference_model else {}
+        return self.optimiser.tensors(prefix, stored) | initial
 
     def _warms_up(self, iteration: int) -> bool:
         return iteration <= self._settings.warmup_iterations

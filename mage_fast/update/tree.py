@@ -39,19 +39,24 @@ def split_into_trees(sequences: Iterable[Tokens], budget: int) -> Iterator[Subtr
         yield tree
 
 
-def even_budget(sequences: Iterable[Tokens], budget: int, ranks: int) -> int:
-    """The least budget that takes each rank no more passes than `budget` does. So the trees come out even."""
-    leaves = [leaf for leaf, _ in _leaves(sorted(set(sequences)))]
-    lengths = [(len(leaf), len(leaf) - shared_length(last, leaf)) for last, leaf in pairwise([(), *leaves])]
+def split_evenly(sequences: Iterable[Tokens], parts: int) -> list[list[Tokens]]:
+    """Into runs of neighbours, so that the largest run's tree is as small as can be. Some may be empty."""
+    leaves = list(_leaves(sorted(set(sequences))))
+    shared = [shared_length(last, leaf) for last, leaf in pairwise([(), *(leaf for leaf, _ in leaves)])]
 
-    def passes(limit: int) -> int:
-        trees, size = 0, math.inf
-        for whole, new in lengths:
-            trees, size = (trees, size + new) if size + new <= limit else (trees + 1, whole)
-        return math.ceil(trees / ranks)
+    def runs(limit: int) -> list[list[Tokens]]:
+        found: list[list[Tokens]] = []
+        size = math.inf
+        for (leaf, prefixes), common in zip(leaves, shared, strict=True):
+            if (size := size + len(leaf) - common) > limit:
+                found.append([])
+                size = len(leaf)
+            found[-1] += prefixes
+        return found
 
-    fewest = passes(budget)
-    return bisect_left(range(budget), True, lo=1, key=lambda limit: passes(limit) <= fewest)
+    limits = range(sum(len(leaf) for leaf, _ in leaves))
+    even = runs(bisect_left(limits, True, key=lambda limit: len(runs(limit)) <= parts))
+    return even + [[] for _ in range(parts - len(even))]
 
 
 def _leaves(ordered: Sequence[Tokens]) -> Iterator[tuple[Tokens, list[Tokens]]]:

@@ -9,13 +9,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 
 from chat_templates import FAITHFUL, chat_tokenizer
 from kernel_inputs import relative_error
-from mage_fast.update.learner import Learner
-from mage_fast.update.tree import even_budget, split_into_trees
+from mage_fast.update.optimiser import Optimiser
 from on_two_ranks import keep_gradients
 from places import ROOT, SUPPORT
 from running import SMALL, read, rows_of, run
@@ -104,7 +101,7 @@ def assert_alike(two, one):
 def test_two_ranks_play_the_same_trials_and_find_the_same_gradient(name, outcomes, monkeypatch):
     assert isinstance(outcomes[0][name], list), outcomes[0][name]
     expected = []
-    monkeypatch.setattr(Learner, "_step", keep_gradients(expected))
+    monkeypatch.setattr(Optimiser, "_summed_gradients", keep_gradients(expected))
     assert_alike(name, run(ALIKE[name], f"{name}-alone", sizes=COMMON))
     assert len(expected) >= 2
     for ours, theirs in zip(outcomes[0][name], expected, strict=True):
@@ -160,7 +157,7 @@ def test_the_ranks_agree_on_a_random_advantage(outcomes):
         patch.setattr(
             "hooks.noise", lambda group: [[r["advantage"] for r in next(logged)["rows"]] for _ in group]
         )
-        patch.setattr(Learner, "_step", keep_gradients(expected))
+        patch.setattr(Optimiser, "_summed_gradients", keep_gradients(expected))
         run("--advantage hooks:noise --iterations 1", "noise-alone", sizes=LEARNS)
     assert all(
         relative_error(*pair) < 1e-4 for pair in zip(outcomes[0]["noise"][0], expected[0], strict=True)
@@ -184,21 +181,3 @@ def test_the_command_prints_once_and_makes_one_folder():
     assert printed.count("on cpu, 2 ranks") == printed.count("Saved in") == 1
     (folder,) = os.listdir("runs")
     assert len(read(f"runs/{folder}/metrics.jsonl")) == 2
-
-
-def test_a_tree_is_cut_evenly_by_tokens():
-    sequences = [(0, 0, branch, *[7] * 10) for branch in range(8)]
-    assert [len(tree.tokens) for tree in split_into_trees(sequences, even_budget(sequences, 80, 2))] == [
-        46,
-        46,
-    ]
-
-
-@given(st.lists(st.lists(st.integers(0, 2), min_size=1).map(tuple)), st.integers(1, 40), st.integers(2, 4))
-def test_an_even_cut_keeps_to_the_budget_and_adds_no_pass(sequences, budget, ranks):
-    def passes(limit):
-        return -(-len(list(split_into_trees(sequences, limit))) // ranks)
-
-    even = even_budget(sequences, budget, ranks)
-    assert 1 <= even <= budget
-    assert passes(even) <= passes(budget)

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers.models.llama.modeling_llama import LlamaMLP
 
-from conversations import CONTEXT, STOPS, assert_matches_flat, assert_same, new_sampler, play
+from conversations import STOPS, assert_matches_flat, assert_same, cache_of, new_sampler, play
 from flat_rows import UPDATE, assert_same_gradient, random_rows
 from mage_fast.base.errors import UsageError
 from mage_fast.records import Choices, Request, Sampling
@@ -68,11 +68,11 @@ def test_a_tiny_cache_pauses_replies_and_stays_within_its_pages(llama):
 
 
 def test_the_cache_keeps_to_its_budget(llama):
-    cache = Sampler(llama[0], STOPS, 0.001, CONTEXT)._model.cache
+    cache = Sampler(llama[0], STOPS, cache_of(0.001))._model.cache
     size = sum(pool.nbytes for layer in cache.layers for pool in layer) + cache.hidden.nbytes
     assert 0.99 * 0.001 * 2**30 < size <= 0.001 * 2**30
     with pytest.raises(UsageError, match="less than one context of 120"):
-        Sampler(llama[0], STOPS, 1e-5, CONTEXT)
+        Sampler(llama[0], STOPS, cache_of(1e-5))
 
 
 def test_no_trial_waits_for_a_slower_one(llama):
@@ -83,7 +83,7 @@ def test_no_trial_waits_for_a_slower_one(llama):
 
     finished = []
     run_trials(
-        Sampler(llama[0], frozenset(), 0.01, CONTEXT),
+        Sampler(llama[0], frozenset(), cache_of(0.01)),
         [trial("slow", [30]), trial("quick", [3, 3, 3])],
         Sampling(),
     )

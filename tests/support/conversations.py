@@ -9,6 +9,7 @@ from mage_fast.records import Choices, Request, Sampling
 from mage_fast.rollout.engine import run_trials
 from mage_fast.sampler.batching import Sampler
 from mage_fast.sampler.pages import PageTree
+from mage_fast.settings.resolved import SamplerSettings
 from small_models import flat_logprobs, of_tokens
 
 STOPS = frozenset({2, 5, 9})
@@ -34,8 +35,12 @@ def play(sampler, seeds, sampling=None):
     return [exchange for trial in trials for exchange in trial]
 
 
+def cache_of(gb, **others):
+    return SamplerSettings(gb, CONTEXT, True, "auto", **others)
+
+
 def new_sampler(policy, pages=None):
-    sampler = Sampler(policy, STOPS, 0.01, CONTEXT)
+    sampler = Sampler(policy, STOPS, cache_of(0.01))
     if pages is not None:
         sampler._pages = PageTree(pages)
     return sampler

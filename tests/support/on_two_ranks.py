@@ -11,19 +11,20 @@ import torch.distributed as dist
 
 import hooks
 from mage_fast import api, train
-from mage_fast.update.learner import Learner
-from mage_fast.update.sharding import whole
+from mage_fast.base import ranks
+from mage_fast.update.optimiser import Optimiser
 from toy_envs import Doors
 
 
 def keep_gradients(into):
-    """Returns a `Learner._step` that first notes the whole gradient."""
-    step = Learner._step
+    """Returns an `Optimiser._summed_gradients` that also notes the whole gradient."""
+    summed = Optimiser._summed_gradients
 
-    def noting(learner):
-        weights = learner.optimiser.param_groups[0]["params"]
-        into.append([whole(weight.grad).clone() for weight in weights if weight.requires_grad])
-        return step(learner)
+    def noting(optimiser):
+        own = summed(optimiser)
+        whole = {name: each.clone() for part in ranks.gather(own) for name, each in part.items()}
+        into.append([whole[name] for name in sorted(whole)])
+        return own
 
     return noting
 
@@ -45,7 +46,7 @@ class FailsOnOneRank(Doors):
 
 if __name__ == "__main__":
     gradients, outcomes = [], {}
-    Learner._step = keep_gradients(gradients)
+    Optimiser._summed_gradients = keep_gradients(gradients)
     dist.init_process_group("gloo")
     for name, flags in json.loads(sys.argv[1]).items():
         gradients.clear()

@@ -6,6 +6,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from mage_fast.model.check import checked_policy
+from mage_fast.model.precision import hold_in, narrow_weights
 from mage_kernels.backend import BY_BACKEND
 from mage_kernels.selection import why_absent
 from mage_kernels.self_check import Workload
@@ -60,7 +61,9 @@ def policy_and_original(
     """Our policy, and an untouched copy of the model under it, which stays on the CPU."""
     model = small_model(family, **overrides)
     original = copy.deepcopy(model).eval()
+    unrounded = hold_in(model, narrow_weights(model, True, False), dtype)
     policy = checked_policy(model.to(device), vocabulary, max_context=256)
+    policy.unrounded = {name: unrounded[w] for name, w in policy.named_parameters() if w in unrounded}
     policy.kernels = BY_BACKEND[backend]._replace(dtype=dtype)
     if why_absent(policy.kernels.sampling, Workload(policy.device)):
         policy.kernels = policy.kernels._replace(sampling="reference")

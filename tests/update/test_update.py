@@ -2,6 +2,7 @@ import copy
 import math
 import random
 from dataclasses import replace
+from itertools import chain
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from hypothesis import strategies as st
 from flat_rows import UPDATE, assert_same_gradient, make_row, random_rows
 from mage_fast.model import fused_steps
 from mage_fast.update.learner import Learner
-from mage_fast.update.tree import count_distinct_tokens, split_into_trees
+from mage_fast.update.tree import count_distinct_tokens, split_evenly, split_into_trees
 from mage_kernels.head import fused as fused_head
 from small_models import FEATURES, VOCABULARY, flat_logprobs, of_tokens, policy_and_original
 
@@ -98,11 +99,9 @@ def test_a_nan_advantage_reaches_neither_weights_nor_adam(backend):
     policy, original = policy_and_original("llama", backend)
     learner, rows = Learner(policy, UPDATE), random_rows(original, 0)
     learner.update(rows, 1)
-    before = copy.deepcopy((policy.state_dict(), learner.optimiser.state_dict()["state"]))
+    before = copy.deepcopy(learner.tensors("", ()))
     assert learner.update([replace(rows[0], advantage=math.nan), *rows], 2).skipped_steps == 1
-    torch.testing.assert_close(
-        (policy.state_dict(), learner.optimiser.state_dict()["state"]), before, rtol=0, atol=0
-    )
+    torch.testing.assert_close(learner.tensors("", ()), before, rtol=0, atol=0)
     assert learner.update(rows, 3).skipped_steps == 0
 
 
@@ -131,6 +130,19 @@ def test_trees_cover_every_sequence_within_the_budget(sequences, budget):
         for sequence, path in tree.paths.items():
             nodes = path[: len(sequence)]
             assert [(tree.depths[node], tree.tokens[node]) for node in nodes] == [*enumerate(sequence)]
+
+
+def test_a_tree_is_shared_out_evenly_by_tokens():
+    sequences = [(0, 0, branch, *[7] * length) for branch, length in enumerate([31, 9, 10, 10])]
+    assert list(map(count_distinct_tokens, split_evenly(sequences, 2))) == [34, 34]
+
+
+@given(st.lists(st.lists(st.integers(0, 2), min_size=1).map(tuple)), st.integers(2, 4))
+def test_each_sequence_goes_to_one_rank_and_no_share_is_a_context_over_the_mean(sequences, ranks):
+    shares = split_evenly(sequences, ranks)
+    assert (len(shares), [*chain(*shares)]) == (ranks, sorted(set(sequences)))
+    longest = max(map(len, sequences), default=0)
+    assert max(map(count_distinct_tokens, shares)) <= count_distinct_tokens(sequences) / ranks + 2 * longest
 
 
 @pytest.mark.parametrize(("low", "high"), [(0.05, 0.6), (0.7, 0.0), (1.0, 9.0)])

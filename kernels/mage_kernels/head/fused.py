@@ -98,7 +98,7 @@ def _run_chunks(
     row_kernel, pitch = head_rows, columns
     multiply: Callable[..., Tensor] = torch.mm
     add_product: Callable[..., object] = _add_product
-    if backend == "native" and beats_torch(weight):
+    if backend == "native" and weight.dtype == torch.float32 and beats_torch(weight):
         multiply, add_product = product, partial(product, accumulate=True)
     if backend == "triton":
         from mage_kernels.gpu import head as gpu
@@ -148,9 +148,9 @@ def head_rows(
     entries = len(column)
     terms = [None] * 4 if objective is None else objective.terms(entries)
     low, high, kl_coef = (*objective.ratio_bounds, objective.kl_coef) if objective else (0, 0, 0)
-    column = column.contiguous()
+    column, wide = column.contiguous(), widened(logits)
     native.module().head_rows(
-        native.rows(logits),
+        native.rows(wide),
         transform,
         native.vector(entry_start, torch.int64, len(logits) + 1),
         native.vector(column, torch.int64, entries),
@@ -158,3 +158,5 @@ def head_rows(
         (low, high, DUAL_CLIP, kl_coef, KL_LIMIT, LOG_RATIO_LIMIT),
         *(native.vector(result, torch.float32, entries) for result in results),
     )
+    if objective is not None and wide is not logits:
+        logits.copy_(wide)

@@ -39,7 +39,10 @@ def inspect(
         rows = iter(run_trials(rollout.engine, questions, sampling, on_answer))
         return [list(islice(rows, samples * len(demonstrations[group].steps))) for group in numbers]
 
-    answers = chain.from_iterable(ranks.share_out(range(len(demonstrations)), answer_groups))
+    def length(group: int) -> int:
+        return sum(len(row.reply_ids) for _, row in demonstrations[group].steps)
+
+    answers = chain.from_iterable(ranks.share_out(range(len(demonstrations)), answer_groups, length))
     trials = []
     for group, demonstration in enumerate(demonstrations):
         shown = [

@@ -1,0 +1,1 @@
+"""How much memory a run needs, and the fastest way to fit it into what there is."""

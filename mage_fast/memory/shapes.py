@@ -1,0 +1,90 @@
+"""The sizes that a model's memory follows from. They are read off its modules, and need no weights."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+from mage_fast.model.fused_steps import is_llama_style
+from mage_fast.model.lora import adaptable_layers
+from mage_fast.model.policy import Policy
+from mage_fast.model.precision import narrow_weights
+
+
+@dataclass(frozen=True)
+class LayerShape:
+    """Numbers for each token, in the largest layer."""
+
+    norms: int  # the inputs of the residual stream's norms
+    head_norms: int  # of those on queries and keys
+    linear_inputs: int
+    inner: int  # the MLP's width, and twice that if it has a gate
+    in_experts: int  # all that the experts which a token visits keep for the backward pass
+    is_llama_style: bool
+
+
+@dataclass(frozen=True)
+class ModelShape:
+    """Counts of numbers, not bytes."""
+
+    weights: tuple[tuple[int, bool], ...]  # each one's size, and whether it trains in 16 bits
+    narrow_when_frozen: int
+    linear_layers: tuple[tuple[int, ...], ...]  # the shapes of those that LoRA adapts
+    head_rows: int
+    width: int
+    depth: int
+    heads: int
+    queries: int  # in a layer, for each token
+    keys_and_values: int
+    layer: LayerShape
+    can_recompute: bool
+    source_is_bf16: bool
+
+    @classmethod
+    def of(cls, model: PreTrainedModel, source_is_bf16: bool) -> "ModelShape":
+        policy, config = Policy(model, 0), model.config.get_text_config()
+        width, heads = policy.head.in_features, config.num_attention_heads
+        key_dim = getattr(config, "qk_head_dim", None) or getattr(config, "head_dim", None) or width // heads
+        key_heads = 1 if getattr(config, "multi_query", False) else getattr(config, "num_key_value_heads", 0)
+        keys = (key_heads or heads) * key_dim
+        values = (key_heads or heads) * (getattr(config, "v_head_dim", None) or key_dim)
+        layers = [each for each in policy.layers if "Vision" not in type(each).__name__]
+        narrow = narrow_weights(model, True, source_is_bf16)
+        return cls(
+            tuple((weight.numel(), weight in narrow) for weight in model.parameters()),
+            sum(weight.numel() for weight in narrow_weights(model, False, source_is_bf16)),
+            tuple(tuple(layer.weight.shape) for layer in adaptable_layers(policy.decoder)),
+            policy.head.out_features,
+            width,
+            config.num_hidden_layers,
+            heads,
+            heads * key_dim,
+            keys + values,
+            _layer_shape(layers[-1] if layers else policy.decoder, config, width, heads * key_dim, keys),
+            bool(layers),
+            source_is_bf16,
+        )
+
+
+def _layer_shape(layer: Any, config: Any, width: int, queries: int, keys: int) -> LayerShape:
+    norms = [name for name, each in layer.named_modules() if "Norm" in type(each).__name__]
+    head_norms = {"q_norm": queries, "k_norm": keys}
+    linears = {  # each one's inputs and outputs
+        name: (each.weight.shape if type(each) is Conv1D else each.weight.shape[::-1])
+        for name, each in layer.named_modules()
+        if type(each) in (nn.Linear, Conv1D)
+    }
+    stacks = [weight.shape[1:].numel() // width for weight in layer.parameters() if weight.dim() == 3]
+    visited = getattr(config, "num_experts_per_tok", 0) if stacks else 0
+    return LayerShape(
+        norms=width * sum(name.rpartition(".")[2] not in head_norms for name in norms),
+        head_norms=sum(head_norms.get(name.rpartition(".")[2], 0) for name in norms),
+        linear_inputs=sum(inputs for inputs, _ in linears.values()),
+        inner=sum(
+            outputs for name, (inputs, outputs) in linears.items() if inputs == width and "att" not in name
+        ),
+        in_experts=visited * (sum(stacks) * 4 // 3 + 2 * width),
+        is_llama_style=is_llama_style(layer),
+    )

@@ -1,0 +1,119 @@
+"""Fits a run into its device's memory, from the model's config alone."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from mage_fast.base import ranks
+from mage_fast.base.errors import UsageError
+from mage_fast.memory.footprint import Job
+from mage_fast.memory.machine import GIB, Machine
+from mage_fast.memory.planner import MemoryPlan, Wishes, most, plan_memory
+from mage_fast.memory.shapes import ModelShape
+from mage_fast.memory.wording import refusal
+from mage_fast.model.attention import UnsupportedModelError
+from mage_fast.model.loading import ModelSource, weightless_model
+from mage_fast.rollout.engine import MAX_LIVE_TRIALS
+from mage_fast.run.plan import Plan
+from mage_fast.settings.resolved import Settings, UpdatePlan
+from mage_kernels.selection import why_absent
+from mage_kernels.self_check import Workload
+
+_USEFUL_CONTEXT = 1024  # tokens
+
+
+def fit_into_memory(
+    plan: Plan,
+    settings: Settings,
+    source: ModelSource,
+    on: Workload,
+    machine: Machine,
+    warn: Callable[[str], None],
+) -> MemoryPlan:
+    """Raises if it cannot be done. The micro-batch that it chooses goes into the plan's draft."""
+    draft, job = plan.draft, _job(plan, settings, source, on)
+    config = draft.config
+    is_unasked = not config.gradient_checkpointing and "gradient_checkpointing" not in plan.chosen
+    wishes = Wishes(
+        settings.algorithm.update.micro_batch_tokens,
+        fixes_micro_batch="micro_batch_tokens" not in draft.defaulted,
+        cache_bytes=config.kv_cache_gb * GIB,
+        recomputes=None if is_unasked else config.gradient_checkpointing,
+    )
+    if config.gradient_checkpointing and not job.model.can_recompute:
+        raise UsageError("this model has no layers that --gradient-checkpointing can recompute")
+
+    memory = plan_memory(job, wishes, machine)
+    # A stored run cannot change its limits, and a CPU spends nothing on limits that are never reached.
+    if memory is None and not config.max_memory_gb and (plan.resumes or not job.on_gpu):
+        memory = _short_of_the_limits(job, wishes, machine, warn)
+    if memory is None:
+        raise UsageError(refusal(job, wishes, machine))
+    if memory.micro_batch_tokens != wishes.micro_batch_tokens:
+        draft.config = replace(config, micro_batch_tokens=memory.micro_batch_tokens)
+        draft.reasons["micro_batch_tokens"] = "for the memory that there is"
+    return memory
+
+
+def following(memory: MemoryPlan, settings: Settings, out: str | None) -> Settings:
+    """The settings with the plan's choices."""
+    # On the run's disk, which has room for checkpoints: the system's temporary folder may be in memory.
+    beside_run = next(folder for folder in Path(out or "runs", "_").absolute().parents if folder.is_dir())
+    update = replace(
+        settings.algorithm.update,
+        micro_batch_tokens=memory.micro_batch_tokens,
+        plan=UpdatePlan(memory.offload, None if memory.pins else beside_run, memory.fitting_tokens),
+    )
+    return replace(
+        settings,
+        sampler=replace(
+            settings.sampler, planned_cache_bytes=memory.cache_bytes, releases_cache=memory.releases_cache
+        ),
+        algorithm=replace(settings.algorithm, update=update),
+    )
+
+
+def _job(plan: Plan, settings: Settings, source: ModelSource, on: Workload) -> Job:
+    try:
+        shape = ModelShape.of(weightless_model(source), source.declared_dtype == torch.bfloat16)
+    except UnsupportedModelError as error:
+        raise UsageError(f"cannot train {source.name}: {error}") from error
+    on_gpu, tasks, update = on.device.type == "cuda", settings.algorithm.tasks, settings.algorithm.update
+    kernels: Any = settings.model.backend
+    if kernels == "auto":
+        kernels = "triton" if on_gpu else "reference" if why_absent("native", on) else "native"
+    trials = max(tasks.groups * tasks.group_size * plan.trains, settings.evaluation.eval_trials)
+    return Job(
+        shape,
+        on_gpu,
+        kernels,
+        on.dtype.itemsize,
+        settings.rollout.max_context_tokens,
+        trials=MAX_LIVE_TRIALS if plan.method.imitates else min(-(-trials // ranks.count()), MAX_LIVE_TRIALS),
+        writes_freely=bool(plan.conversations) or settings.rollout.actions == "text" or plan.memory.reflects,
+        trains=plan.trains,
+        lora_rank=update.lora_rank,
+        has_kl=bool(update.kl_coef),
+        second_model=plan.method.second_model,
+        keeps_undo_copy=plan.needs_undo_copy,
+        ranks=ranks.count(),
+    )
+
+
+def _short_of_the_limits(
+    job: Job, wishes: Wishes, machine: Machine, warn: Callable[[str], None]
+) -> MemoryPlan | None:
+    """A plan for the longest contexts that do fit."""
+    loose = replace(wishes, fixes_micro_batch=False, cache_bytes=0)
+    context = most(
+        lambda tokens: bool(plan_memory(replace(job, context=tokens), loose, machine)), job.context
+    )
+    memory = plan_memory(replace(job, context=context), loose, machine) if context else None
+    if memory is None or context < min(job.context, _USEFUL_CONTEXT):
+        return None
+    warn(f"memory may run out if the run reaches its limits: {refusal(job, wishes, machine)}")
+    tokens = wishes.micro_batch_tokens if wishes.fixes_micro_batch else memory.micro_batch_tokens
+    return replace(memory, micro_batch_tokens=tokens)
