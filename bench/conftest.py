@@ -9,7 +9,7 @@ from bench.results import LATEST, describe_run, table
 from bench.setting import Setting
 from mage_fast.run.process import freed_memory_kept, own_settings
 
-RACES = {}
+RACES, NOTES = {}, []
 
 
 def pytest_addoption(parser):
@@ -54,8 +54,17 @@ def race(benchmark, setting, pytestconfig):
     return run
 
 
+@pytest.fixture
+def note():
+    """For a figure that is no time."""
+    return NOTES.append
+
+
 @pytest.hookimpl(trylast=True)
 def pytest_terminal_summary(terminalreporter, config):
+    if NOTES:
+        terminalreporter.section("memory")
+        terminalreporter.write_line("\n".join(NOTES))
     if RACES:
         results, path = describe_run(chosen_setting(config)) | {"races": RACES}, config.getoption("results")
         path.parent.mkdir(parents=True, exist_ok=True)

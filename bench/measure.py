@@ -4,6 +4,8 @@ import contextlib
 import ctypes
 import gc
 import re
+import subprocess
+import sys
 import time
 from collections.abc import Callable
 from functools import cache, partial
@@ -76,6 +78,17 @@ class PeakMemory:
         if self._start is None:
             return None
         return (torch.cuda.max_memory_allocated() if self._on_gpu else _status_bytes("VmHWM")) - self._start
+
+
+def peak_resident_size(command: list[str]) -> int:
+    """In bytes, of a program that must succeed. It is started by a small one, whose size it inherits."""
+    watcher = (
+        "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True, stdout=sys.stderr); "
+        "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+    )
+    return int(subprocess.check_output([sys.executable, "-c", watcher, *command])) * (
+        1 if sys.platform == "darwin" else 1024
+    )
 
 
 def _status_bytes(name: str) -> int:

@@ -1,4 +1,4 @@
-"""A command's worst iteration on a GPU, traced: the product's own code on hollow tensors, with no kernel run."""
+"""A command's worst iteration on a GPU, traced: the product's own code on hollow tensors."""
 
 import sys
 from collections import Counter

@@ -216,7 +216,7 @@ class Job:
         if size == FP32 and layer.is_llama_style:
             inputs -= size * 3 * model.width
         adapters = size * self.lora_rank * len(model.linear_layers) / model.depth
-        mlp = size * layer.inner * (1 if is_fused else 1.5 if layer.is_llama_style else 3)
+        mlp = size * (layer.inner if is_fused else layer.in_mlp)
         return norms + attention + inputs + adapters + mlp + FP32 * layer.in_experts
 
     def _pass(self, tokens: int, recomputed: int) -> float:

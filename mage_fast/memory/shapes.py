@@ -21,6 +21,7 @@ class LayerShape:
     head_norms: int  # of those on queries and keys
     linear_inputs: int
     inner: int  # the MLP's width, and twice that if it has a gate
+    in_mlp: float  # what it keeps for the backward pass, beside its linear layers' inputs
     in_experts: int  # all that the experts which a token visits keep for the backward pass
     is_llama_style: bool
 
@@ -76,15 +77,18 @@ def _layer_shape(layer: Any, config: Any, width: int, queries: int, keys: int) -
         for name, each in layer.named_modules()
         if type(each) in (nn.Linear, Conv1D)
     }
+    widening = [size for name, (inputs, size) in linears.items() if inputs == width and "att" not in name]
+    kinds = {type(each).__name__ for each in layer.modules()}
+    # A gate keeps its two inputs and its activation. A tanh GELU that is written out keeps each of its terms.
+    kept = 5 if kinds & {"NewGELUActivation", "FastGELUActivation"} else 1.5
     stacks = [weight.shape[1:].numel() // width for weight in layer.parameters() if weight.dim() == 3]
     visited = getattr(config, "num_experts_per_tok", 0) if stacks else 0
     return LayerShape(
         norms=width * sum(name.rpartition(".")[2] not in head_norms for name in norms),
         head_norms=sum(head_norms.get(name.rpartition(".")[2], 0) for name in norms),
         linear_inputs=sum(inputs for inputs, _ in linears.values()),
-        inner=sum(
-            outputs for name, (inputs, outputs) in linears.items() if inputs == width and "att" not in name
-        ),
-        in_experts=visited * (sum(stacks) * 4 // 3 + 2 * width),
+        inner=sum(widening),
+        in_mlp=kept * sum(widening),
+        in_experts=visited * (sum(stacks) * 4 // 3 + 3 * width),
         is_llama_style=is_llama_style(layer),
     )

@@ -8,6 +8,7 @@ from mage_fast.memory.machine import GIB, Machine
 from mage_fast.memory.planner import MemoryPlan, Wishes, least_budget, most, plan_memory, total
 
 _SHORTEST_CONTEXT, _USUAL_RANK = 256, 16
+_BF16 = "--precision bf16"
 _MARGIN = 2**26  # bytes: the next command may find a little less
 
 
@@ -89,18 +90,15 @@ def _changes_that_fit(job: Job, wishes: Wishes, machine: Machine) -> Iterator[st
 
     changes: dict[str, dict] = {}
     if job.itemsize == FP32:
-        changes["--precision bf16"] = {"itemsize": 2}
+        changes[_BF16] = {"itemsize": 2}
     if job.trains and not job.lora_rank:
         changes |= {"--kl-coef 0": {"has_kl": False}} if job.has_kl else {}
         changes[f"--lora-rank {_USUAL_RANK}"] = {"lora_rank": _USUAL_RANK}
-    single = [
-        saying(flag) for flag, new in changes.items() if plan_memory(replace(job, **new), free, machine)
-    ]
+    single = [flag for flag, new in changes.items() if plan_memory(replace(job, **new), free, machine)]
     if tokens := longest_context(job):
-        single.insert(
-            0 if 4 * tokens >= job.context else len(single), saying(f"--max-context-tokens {tokens}")
-        )
-    yield from single
+        is_slight = 4 * tokens >= job.context  # and so less than a change of the method
+        single.insert(single.count(_BF16) if is_slight else len(single), f"--max-context-tokens {tokens}")
+    yield from map(saying, single)
 
     changes.pop("--kl-coef 0", None)  # LoRA needs no reference model
     for flags in [[flag] for flag in changes] + [list(changes)] if changes and not single else ():

@@ -90,7 +90,8 @@ def assemble(plan: Plan, device: torch.device, warn: Callable[[str], None], stac
     settings, source, schedule = resolve(plan, warn)
     machine = machine_for(device, config.max_memory_gb)
     machine = min(ranks.gather(machine), key=lambda each: each.room)  # so all ranks have one plan
-    memory = fit_into_memory(plan, settings, source, workload, machine, warn)
+    doubts: list[str] = []
+    memory = fit_into_memory(plan, settings, source, workload, machine, doubts.append)
     settings = following(memory, settings, config.out)
     stack.enter_context(allocating_for(memory, device, config.max_memory_gb))
     for name, trained in source.facts.trained_with.items():
@@ -100,6 +101,8 @@ def assemble(plan: Plan, device: torch.device, warn: Callable[[str], None], stac
     model = load_model(source, settings.model, device, plan.trains)
     choose_policy_kernels(model.policy, settings.model, warn)
     sampler = start_sampler(model.policy, settings.sampler, schedule.chat.stop_ids, warn)
+    for doubt in doubts:  # only now, as a refusal would have said it better
+        warn(doubt)
     return Assembly(settings, memory, model, sampler, Rollout(schedule, sampler, FailureLog(warn)))
 
 

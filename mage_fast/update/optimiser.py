@@ -64,7 +64,6 @@ class Optimiser:
         try:
             yield
         finally:
-            self.zero_grad()
             if self._offload != "never":
                 self._leave_device()
 

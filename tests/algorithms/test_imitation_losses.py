@@ -20,7 +20,8 @@ SAMPLES = 3
 
 def imitation(**given):
     fixed = {"algo": "sft", "entropy_coef": 0.0, "round_iterations": 2, "reward_scale": 1.0}
-    return part(AlgorithmSettings, **vars(UPDATE) | fixed | given)
+    flags = {name: value for name, value in vars(UPDATE).items() if name != "plan"}
+    return part(AlgorithmSettings, **flags | fixed | given)
 
 
 # The smallest budget puts an expert's reply and the agent's in different micro-batches.
@@ -58,7 +59,7 @@ def logp(model, credited):
 
 def keep_gradients(learner, monkeypatch):
     """Leaves each step's gradient in place, unclipped, and the weights as they are."""
-    monkeypatch.setattr(learner, "_step", lambda: 1.0)
+    monkeypatch.setattr(learner.optimiser, "step", lambda lr: 1.0)
 
 
 @torch.no_grad()

@@ -229,7 +229,7 @@ def test_a_run_that_learns_nothing_goes_on_and_says_why(capsys, flags, warning):
         ("--kv-cache-gb 0.0001", "less than one context"),
         ("--device cuda:99", "is not there"),
         ("--device cpu --attention varlen", "--attention varlen cannot run: it needs a CUDA device"),
-        ("--backend native --precision bf16", "run on the CPU, in fp32"),
+        ("--max-memory-gb 0.2", "this run needs"),
         ("--device cpu --kv-cache-gb 1e9 --model tiny", "out of memory for a cache"),
         ("--device tpu", "--device must be"),
         ("--config nowhere.yaml", "cannot read nowhere.yaml"),

@@ -158,6 +158,6 @@ def test_bad_targets_are_refused(backend, row, column, allowed, message):
 
 
 def test_the_native_kernel_refuses_other_types():
-    head = Head(torch.ones(4, 3).bfloat16(), None, PLAIN)
-    with pytest.raises(TypeError, match=r"need torch.float32 on the CPU, got torch.bfloat16"):
-        token_logprobs(torch.ones(1, 3).bfloat16(), head, Targets(*torch.zeros(2, 1).long()), "native")
+    head = Head(torch.ones(4, 3).double(), None, PLAIN)
+    with pytest.raises(TypeError, match=r"need torch.float32 on the CPU, got torch.float64"):
+        token_logprobs(torch.ones(1, 3).double(), head, Targets(*torch.zeros(2, 1).long()), "native")

@@ -64,7 +64,7 @@ def test_groups_may_have_any_numbers():
 
 
 def test_a_fallback_is_announced():
-    hidden, weight = torch.randn(2, 8, dtype=torch.bfloat16), torch.randn(5, 8)
+    hidden, weight = torch.randn(2, 8, dtype=torch.float16), torch.randn(5, 8)
     with pytest.warns(UserWarning, match="slower reference kernels"):
         assert fused_logprobs(hidden, weight, torch.tensor([0, 4])).shape == (2,)
 

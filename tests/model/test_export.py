@@ -9,6 +9,7 @@ from unittest import mock
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from chat_templates import FAITHFUL, chat_tokenizer
@@ -178,3 +179,71 @@ def test_a_model_from_the_hub_keeps_its_files_and_gets_no_warning_about_its_stop
     assert read("run/model/config.json")["rope_theta"] == 100_000
     assert read("run/model/tokenizer_config.json")["tokenizer_class"] == "GPT2Tokenizer"
     assert os.path.exists("run/model/merges.txt")
+
+
+def ship_in(dtype, **overrides):
+    small_model("llama", vocab_size=400, max_position_embeddings=4096, **overrides).to(dtype).save_pretrained(
+        "shipped"
+    )
+    chat_tokenizer(FAITHFUL).save_pretrained("shipped")
+
+
+def exported():
+    """Its weights, as plain transformers loads them by default."""
+    model = AutoModelForCausalLM.from_pretrained("run/model")
+    assert {each.dtype for each in load_file("run/model/model.safetensors").values()} == {model.dtype}
+    return model
+
+
+@pytest.mark.parametrize(
+    ("source", "flags", "expected", "said"),
+    [
+        (torch.bfloat16, "--lr 1e-2", torch.bfloat16, ""),
+        (torch.float16, "--lr 1e-2 --precision bf16", torch.float16, ""),
+        (torch.bfloat16, "--lr 0 --lora-rank 2 --precision bf16", torch.bfloat16, ""),
+        (torch.float32, "--lr 1e-2 --precision bf16", torch.float32, ""),
+        (
+            torch.bfloat16,
+            "--lr 1e-6 --precision bf16",
+            torch.float32,
+            "in fp32, since its source's bf16 rounds",
+        ),
+        (torch.bfloat16, "--lr 1e-6 --lora-rank 2", torch.float32, "in fp32, since its source's bf16 rounds"),
+        (torch.bfloat16, "--lr 1e-6 --export-precision source", torch.bfloat16, "as asked, although bf16"),
+        (torch.bfloat16, "--lr 1e-2 --export-precision fp32", torch.float32, ""),
+        (torch.float32, "--lr 1e-2 --export-precision bf16", torch.bfloat16, ""),
+    ],
+    ids=str,
+)
+def test_an_export_keeps_its_sources_precision_unless_that_loses_training(
+    source, flags, expected, said, capsys
+):
+    ship_in(source)
+    run(f"{RL} --entropy-coef 1 {flags}")
+    model, printed = exported(), capsys.readouterr().out
+    assert model.dtype == expected
+    assert f"Exported {said}" in printed if said else "Exported" not in printed
+    masters = load_file("run/checkpoints/000002/00000-00000.safetensors")
+    for name, weight in model.model.named_parameters() if "lora" not in flags else ():
+        assert torch.equal(weight, masters[f"policy.weights.decoder.{name}"].to(expected)), name
+
+
+def test_adapters_trained_in_bf16_are_merged_into_the_unrounded_base_and_resume_in_fp32():
+    ship_in(torch.float32)
+    run(f"{RL} --lr 0 --lora-rank 2 --precision bf16")
+    torch.testing.assert_close(
+        load_file("run/model/model.safetensors"), load_file("shipped/model.safetensors"), rtol=0, atol=0
+    )
+    run("--resume --iterations 3 --precision fp32")
+    assert len(read("run/metrics.jsonl")) == 3
+
+
+def test_a_weight_that_a_16_bit_source_holds_in_fp32_stays_so():
+    ship_in(torch.bfloat16)
+    weights = load_file("shipped/model.safetensors") | {"model.norm.weight": torch.full((32,), 1.001)}
+    save_file(
+        {name: each.clone() for name, each in weights.items()}, "shipped/model.safetensors", {"format": "pt"}
+    )
+    expected = {name: each.clone() for name, each in load_file("shipped/model.safetensors").items()}
+    run(f"{RL} --lr 0 --precision bf16")
+    torch.testing.assert_close(load_file("run/model/model.safetensors"), expected, rtol=0, atol=0)

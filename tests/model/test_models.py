@@ -1,12 +1,20 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
+from flat_rows import UPDATE
 from mage_fast.base.errors import UsageError
 from mage_fast.model import attention
 from mage_fast.model.attention import UnsupportedModelError
 from mage_fast.model.check import checked_policy
 from mage_fast.model.loading import context_limit, find_model, load_model
 from mage_fast.model.tiny import tiny_tokenizer
+from mage_fast.records import CreditedRow
+from mage_fast.settings.resolved import ModelSettings
+from mage_fast.update.learner import Learner
+from mage_kernels.backend import Kernels
+from resolving import part, row_with
 from small_models import VOCABULARY, small_model
 
 
@@ -93,14 +101,41 @@ def saved(model, folder):
     return str(folder)
 
 
-def load(folder):
-    return load_model(find_model(folder, []), 0, 256, torch.device("cpu"))
+def load(folder, **flags):
+    settings = part(ModelSettings, max_context_tokens=256, **flags)
+    return load_model(find_model(folder, []), settings, torch.device("cpu"))
 
 
 def test_a_bf16_checkpoint_is_trained_in_fp32(tmp_path):
     loaded = load(saved(small_model("qwen3", vocab_size=300).bfloat16(), tmp_path))
     assert {parameter.dtype for parameter in loaded.policy.parameters()} == {torch.float32}
     assert loaded.policy.vocabulary == 257
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2", "gpt2", "phi"])
+@pytest.mark.parametrize("lora_rank", [0, 2])
+@pytest.mark.parametrize("stored", [torch.bfloat16, torch.float32], ids=str)
+def test_weights_held_in_bf16_compute_bit_for_bit_what_fp32_ones_do_under_autocast(
+    family, lora_rank, stored, tmp_path
+):
+    """As release 96aea9f held them. The config says bf16 either way, which must round nothing."""
+    model = small_model(family, vocab_size=300).to(stored)
+    folder = saved(model, tmp_path)
+    model.config.dtype = torch.bfloat16
+    model.config.save_pretrained(folder)
+    narrow, wide = (load(folder, precision=each, lora_rank=lora_rank).policy for each in ("bf16", "fp32"))
+    assert sum(each.nbytes for each in narrow.parameters()) < 0.9 * sum(e.nbytes for e in wide.parameters())
+    assert bool(narrow.unrounded) == (stored == torch.float32)
+    rows = [
+        CreditedRow(row_with((5, 6, 7), prompt_ids=(1, n), logprobs=(-5.0,) * 3), n, 0, 1.0) for n in range(3)
+    ]
+    states = []
+    for policy in (narrow, wide):
+        policy.kernels = Kernels(dtype=torch.bfloat16)
+        learner = Learner(policy, replace(UPDATE, lora_rank=lora_rank, kl_coef=0.1, micro_batch_tokens=1))
+        assert all(learner.update(rows, iteration).grad_norm for iteration in (1, 2))
+        states.append({name: each for name, each in learner.tensors("", ()).items() if "initial" not in name})
+    torch.testing.assert_close(*states, rtol=0, atol=0)
 
 
 def test_a_checkpoint_without_a_head_is_refused(tmp_path):

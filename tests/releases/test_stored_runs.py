@@ -113,6 +113,7 @@ def test_a_stored_run_is_read_with_its_old_behaviour_for_each_newer_setting():
     assert settings.keys() == SETTINGS.keys()  # so none follows a default that may change
     assert [settings[name] for name in ("advantage", "loss", "clip_low", "clip_high")] == ["", "", 0.2, 0.2]
     assert (settings["revision"], settings["date"]) == (1, "")
+    assert (settings["max_memory_gb"], settings["export_precision"]) == (0, "fp32")
 
 
 @pytest.mark.usefixtures("stored")

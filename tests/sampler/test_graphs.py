@@ -1,14 +1,16 @@
 """The decode step that CUDA graphs capture, and the pool they point into. Without a GPU, a tape stands in."""
 
+from itertools import count
+
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from conversations import CONTEXT, STOPS, assert_matches_flat, assert_same, new_sampler, play
+from conversations import CONTEXT, STOPS, assert_matches_flat, assert_same, cache_of, new_sampler, play
 from kernel_inputs import DEVICE, ON_GPU_IF_ANY
 from mage_fast.base.errors import UsageError
-from mage_fast.sampler import cache, inference
+from mage_fast.sampler import inference
 from mage_fast.sampler.batching import Sampler
 from mage_fast.sampler.graphs import CudaRecorder
 from small_models import FEATURES, policy_and_original
@@ -136,18 +138,16 @@ def test_a_graph_that_replays_wrongly_is_caught():
     assert failures == ["a captured decode step gave other results than the model"]
 
 
-def test_the_pool_follows_free_memory_and_its_graphs_go_with_it(monkeypatch):
+def test_a_pool_that_is_released_takes_its_graphs_with_it():
     policy, original = models()
-    free = [10**6]
-    monkeypatch.setattr(cache, "free_bytes", lambda device: free[0])
-    monkeypatch.setattr(cache, "_WORTH_RELEASING", 0)
-    sampler, recorder, failures = with_graphs(Sampler(policy, STOPS, 0, CONTEXT))
+    settings = cache_of(0, planned_cache_bytes=10**6, releases_cache=True)
+    sampler, recorder, failures = with_graphs(Sampler(policy, STOPS, settings))
     pool, captures = sampler._model.cache, []
-    for free[0] in (10**6, 4 * 10**5):
+    for _ in range(2):
         assert (pool.layers, pool.hidden.numel()) == ([], 0)
         assert_matches_flat(play(sampler, range(6)), original)
         size = sum(part.nbytes for layer in pool.layers for part in layer) + pool.hidden.nbytes
-        assert size == pytest.approx(0.7 * free[0], rel=0.01)
+        assert size == pytest.approx(10**6, rel=0.01)
         captures.append(recorder.captures)
         sampler.release_memory()
     assert (captures[1], failures) == (2 * captures[0], [])
@@ -187,11 +187,22 @@ def test_a_step_reads_from_the_device_once(monkeypatch):
     assert events == ["step", "read"] * (len(events) // 2)
 
 
-def test_a_step_that_runs_out_of_memory_names_the_setting(monkeypatch):
-    def exhausted(*_):
-        raise torch.OutOfMemoryError("CUDA out of memory")
+@pytest.mark.parametrize("failing", [{1}, {4, 5, 21}, range(9, 10**6)], ids=str)
+def test_a_step_that_runs_out_of_memory_is_made_again_with_a_smaller_cache(failing, monkeypatch, capsys):
+    def attend(*inputs):
+        if next(calls) in failing:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return paged_attention(*inputs)
 
-    sampler = new_sampler(models()[0])
-    monkeypatch.setattr(inference, "paged_attention", exhausted)
-    with pytest.raises(UsageError, match=r"out of memory .* lower --kv-cache-gb"):
-        play(sampler, [0])
+    policy, calls, paged_attention = models()[0], count(), inference.paged_attention
+    expected, sampler = play(new_sampler(policy), range(6)), new_sampler(policy)
+    monkeypatch.setattr(inference, "paged_attention", attend)
+    if len(failing) > 3:
+        with pytest.raises(
+            UsageError, match="out of memory for a step of the sampler, even with the smallest"
+        ):
+            play(sampler, range(6))
+        assert sampler._model.cache.planned == CONTEXT
+    else:
+        assert_same(play(sampler, range(6)), expected)
+        assert capsys.readouterr().err.count("tried again with a cache of") == len(failing)

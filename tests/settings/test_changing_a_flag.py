@@ -91,6 +91,7 @@ OTHER_VALUES = {
     "backend": "native",
     "attention": "varlen",
     "precision": "fp32",
+    "export_precision": "fp32",
     "device": "cpu",
     "out": "other",
     "date": "2026-12-25",

@@ -29,7 +29,7 @@ def loaded(index):
 
 
 def test_large_tensors_are_spread_over_files_that_others_may_read(tmp_path, monkeypatch):
-    monkeypatch.setattr(tensor_files, "_FILE_BYTES", 100)
+    monkeypatch.setattr(tensor_files, "STAGED_BYTES", 100)
     tensors = {"large": torch.randn(5, 7).T, "step": torch.tensor(3.0), "small": torch.randn(2)}
     write_tensors(folder := tmp_path / "saved", tensors)
     torch.testing.assert_close(loaded(read_index(folder, os.listdir(folder))), tensors, rtol=0, atol=0)

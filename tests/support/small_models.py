@@ -65,6 +65,8 @@ def policy_and_original(
     policy = checked_policy(model.to(device), vocabulary, max_context=256)
     policy.unrounded = {name: unrounded[w] for name, w in policy.named_parameters() if w in unrounded}
     policy.kernels = BY_BACKEND[backend]._replace(dtype=dtype)
+    if dtype != torch.float32:
+        policy.kernels = policy.kernels._replace(layers="reference")
     if why_absent(policy.kernels.sampling, Workload(policy.device)):
         policy.kernels = policy.kernels._replace(sampling="reference")
     return policy, original

@@ -1,4 +1,4 @@
-"""16-bit products over fp32 weights. Triton's interpreter has no bf16, so without a GPU it runs in fp16."""
+"""16-bit weights over fp32 masters. Triton's interpreter has no bf16, so without a GPU it runs in fp16."""
 
 from dataclasses import replace
 
@@ -8,7 +8,7 @@ import torch
 from conversations import new_sampler, play
 from flat_rows import UPDATE, assert_same_gradient, random_rows
 from kernel_inputs import DEVICE, ON_GPU_IF_ANY
-from mage_fast.base.errors import UsageError
+from mage_fast.model.device import OutOfMemory
 from mage_fast.update.learner import Learner
 from small_models import FEATURES, flat_logprobs, of_tokens, policy_and_original
 
@@ -18,6 +18,7 @@ DENSE = [family for family in FEATURES if "moe" not in family]  # rounding can c
 INTERPRETED = [] if DEVICE.type == "cuda" else [pytest.mark.slow]
 CASES = [
     *((family, "reference", torch.bfloat16) for family in DENSE),
+    *([("qwen3", "native", torch.bfloat16)] if DEVICE.type == "cpu" else []),
     ("qwen3", "triton", TRITON_DTYPE),
     *(pytest.param(family, "triton", TRITON_DTYPE, marks=INTERPRETED) for family in ("gemma2", "phi")),
 ]
@@ -54,7 +55,7 @@ def test_the_sampler_follows_the_weights_within_rounding(family, backend, dtype)
     for ours, theirs in zip(policy.parameters(), original.parameters(), strict=True):
         ours.data.copy_(theirs.data.add_(0.05 * torch.randn_like(theirs)))
     sampler.weights_changed()
-    assert sampler._model.cache.hidden.dtype == dtype
+    assert sampler._model.cache.hidden.dtype == (torch.float32 if backend == "native" else dtype)
     for request, reply in play(sampler, [0]):
         exact = of_tokens(flat_logprobs(original, request.prompt, reply.ids, reply.allowed), reply.ids)
         assert reply.logprobs == pytest.approx(exact.tolist(), abs=16 * torch.finfo(dtype).eps)
@@ -74,27 +75,26 @@ def test_steps_far_below_bf16s_resolution_add_up():
         learner.update(rows, iteration)
     moved = (policy.decoder.norm.weight.cpu() - 1).abs()  # at 1, bf16's spacing is 0.008
     assert moved.median().item() == pytest.approx(200 * 1e-6, rel=0.1)
+    name = "layers.0.mlp.down_proj.weight"
+    master = learner.optimiser.masters()[f"decoder.{name}"]
+    moved = (master - original.model.get_parameter(name)).abs()
+    assert moved.median().item() == pytest.approx(200 * 1e-6, rel=0.1)
+    assert torch.equal(policy.decoder.get_parameter(name), master.bfloat16())
 
 
 @pytest.mark.parametrize(
-    ("error", "checkpointing", "expected"),
+    ("error", "expected"),
     [
-        (
-            torch.OutOfMemoryError("CUDA out of memory"),
-            False,
-            r"--micro-batch-tokens \(now 4096\), add --grad",
-        ),
-        (RuntimeError("DefaultCPUAllocator: can't allocate memory"), True, r"4096\), or lower --max-context"),
-        (RuntimeError("anything else"), False, None),
+        (torch.OutOfMemoryError("CUDA out of memory"), OutOfMemory),
+        (RuntimeError("DefaultCPUAllocator: can't allocate memory"), OutOfMemory),
+        (RuntimeError("anything else"), RuntimeError),
     ],
 )
-def test_an_update_that_runs_out_of_memory_names_the_settings(error, checkpointing, expected):
+def test_only_running_out_of_memory_is_tried_again(error, expected):
     def fail(*_):
         raise error
 
     policy, original = models("llama", "reference", torch.float32)
     policy.decoder.norm.register_forward_hook(fail)
-    with pytest.raises(UsageError if expected else RuntimeError, match=expected or "anything else"):
-        Learner(policy, replace(UPDATE, gradient_checkpointing=checkpointing)).update(
-            random_rows(original, 0), 1
-        )
+    with pytest.raises(expected):
+        Learner(policy, UPDATE).update(random_rows(original, 0), 1)

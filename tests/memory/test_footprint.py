@@ -1,0 +1,51 @@
+"""The estimate against real tensors on the CPU. bench/test_memory.py has the traces of GPUs."""
+
+import pytest
+import torch
+
+from flat_rows import UPDATE
+from mage_fast.memory.footprint import Job
+from mage_fast.memory.shapes import ModelShape
+from mage_fast.model.check import checked_policy
+from mage_fast.model.lora import add_adapters
+from mage_fast.model.precision import hold_in, narrow_weights
+from mage_fast.records import CreditedRow
+from mage_fast.update.learner import Learner
+from mage_kernels.backend import BY_BACKEND
+from resolving import row_with
+from small_models import FEATURES, VOCABULARY, small_model
+
+
+def kept_bytes(learner, tokens):
+    """What a pass over one path saves for its backward pass."""
+    storages = {}
+
+    def note(tensor):
+        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        learner.backward([CreditedRow(row_with(prompt_ids=(1,) * tokens), 0, advantage=1.0)], 1)
+    return sum(storages.values())
+
+
+@pytest.mark.parametrize("family", [*FEATURES, "phi3", "gemma3_text", "olmo2"])
+@pytest.mark.parametrize(
+    ("dtype", "lora_rank"), [(torch.float32, 0), (torch.bfloat16, 0), (torch.bfloat16, 2)], ids=str
+)
+def test_a_layer_keeps_what_is_estimated(family, dtype, lora_rank):
+    kept = {}
+    for depth in (1, 2):
+        model = small_model(family, num_hidden_layers=depth, intermediate_size=128, head_dim=8)
+        job = Job(ModelShape.of(model, False), False, "native", dtype.itemsize, 256, 1, lora_rank=lora_rank)
+        if lora_rank:
+            add_adapters(model, lora_rank, 0)
+        hold_in(model, narrow_weights(model, not lora_rank, False), dtype)
+        policy = checked_policy(model, VOCABULARY, 256)
+        policy.kernels = BY_BACKEND["native"]._replace(
+            dtype=dtype, layers="native" if dtype.itemsize == 4 else "reference"
+        )
+        learner = Learner(policy, UPDATE)
+        kept[depth] = (kept_bytes(learner, 40) - kept_bytes(learner, 20)) / 20
+    ratio = job._kept_by_layer / (kept[2] - kept[1])
+    assert 0.9 <= ratio <= (1.1 if job.model.layer.is_llama_style else 1.35), ratio
