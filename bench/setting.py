@@ -94,7 +94,7 @@ class Setting:
         return replace(workload, groups=_GPU_GROUPS) if self.on_gpu else workload
 
     def settings(self, workload: Workload) -> Settings:
-        """Beside Adam's state for 4B weights, one GPU has room only for recomputed layers."""
+        """A rival's. Beside Adam's state for 4B weights, one GPU has room only for recomputed layers."""
         return workload.settings(gradient_checkpointing=self.on_gpu and self.size == "full")
 
     @property

@@ -1,6 +1,8 @@
 """The memory that there is, and what the process holds beside a run's tensors."""
 
 import math
+import resource
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,7 +13,7 @@ from mage_fast.base import ranks
 
 GIB = 2**30
 # CUDA's context, cuBLAS's workspaces and the graphs; NCCL's buffers; the gaps between torch's blocks.
-CUDA_CONTEXT, _NCCL, _GAPS_ON_A_GPU = 0.75 * GIB, 1.0 * GIB, 0.03
+_CUDA, _NCCL, _GAPS_ON_A_GPU = 0.75 * GIB, 1.0 * GIB, 0.03
 # Libraries that load later, their buffers, and the trials.
 _LATER_ON_A_CPU, _GAPS_ON_A_CPU = 0.35 * GIB, 0.03
 _RESIDENT_STEP = 2**26  # so that a command gets the same plan each time, although its size varies a little
@@ -41,12 +43,17 @@ def machine_for(device: torch.device, max_memory_gb: float, is_here: bool = True
     on_host = min(psutil.virtual_memory().available / ranks.count_here() + resident, _limit_of_cgroup())
     if device.type == "cpu":
         return Machine(max_memory_gb * GIB or on_host, resident + _LATER_ON_A_CPU, _GAPS_ON_A_CPU)
-    fixed = CUDA_CONTEXT + _NCCL * (ranks.count() > 1)
+    fixed = _CUDA + _NCCL * (ranks.count() > 1)
     if not is_here:
         return Machine(max_memory_gb * GIB, fixed, _GAPS_ON_A_GPU)
     torch.cuda.empty_cache()
     free = torch.cuda.mem_get_info(device)[0]
-    return Machine(max_memory_gb * GIB or free, fixed, _GAPS_ON_A_GPU, on_host - resident)
+    return Machine(min(max_memory_gb * GIB or free, free), fixed, _GAPS_ON_A_GPU, on_host - resident)
+
+
+def peak_resident_size() -> int:
+    """Over the process's whole life."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def _limit_of_cgroup(own: Path = Path("/proc/self/cgroup"), root: Path = Path("/sys/fs/cgroup")) -> float:

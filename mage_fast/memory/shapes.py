@@ -1,5 +1,6 @@
 """The sizes that a model's memory follows from. They are read off its modules, and need no weights."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,7 +39,7 @@ class ModelShape:
     depth: int
     heads: int
     queries: int  # in a layer, for each token
-    keys_and_values: int
+    keys_and_values: int  # the mean over the layers
     layer: LayerShape
     can_recompute: bool
     source_is_bf16: bool
@@ -46,11 +47,9 @@ class ModelShape:
     @classmethod
     def of(cls, model: PreTrainedModel, source_is_bf16: bool) -> "ModelShape":
         policy, config = Policy(model, 0), model.config.get_text_config()
-        width, heads = policy.head.in_features, config.num_attention_heads
-        key_dim = getattr(config, "qk_head_dim", None) or getattr(config, "head_dim", None) or width // heads
-        key_heads = 1 if getattr(config, "multi_query", False) else getattr(config, "num_key_value_heads", 0)
-        keys = (key_heads or heads) * key_dim
-        values = (key_heads or heads) * (getattr(config, "v_head_dim", None) or key_dim)
+        width, is_varied = policy.head.in_features, getattr(config, "is_heterogeneous", False)
+        configs: list[Any] = list(config.per_layer_config) if is_varied else [config]
+        heads, queries, keys, values = zip(*(_attention_sizes(each, width) for each in configs), strict=True)
         layers = [each for each in policy.layers if "Vision" not in type(each).__name__]
         narrow = narrow_weights(model, True, source_is_bf16)
         return cls(
@@ -59,14 +58,25 @@ class ModelShape:
             tuple(tuple(layer.weight.shape) for layer in adaptable_layers(policy.decoder)),
             policy.head.out_features,
             width,
-            config.num_hidden_layers,
-            heads,
-            heads * key_dim,
-            keys + values,
-            _layer_shape(layers[-1] if layers else policy.decoder, config, width, heads * key_dim, keys),
+            getattr(config, "num_hidden_layers", None) or len(layers) or 1,
+            max(heads),
+            max(queries),
+            math.ceil((sum(keys) + sum(values)) / len(configs)),
+            _layer_shape(
+                layers[-1] if layers else policy.decoder, configs[-1], width, max(queries), max(keys)
+            ),
             bool(layers),
             source_is_bf16,
         )
+
+
+def _attention_sizes(config: Any, width: int) -> tuple[int, int, int, int]:
+    """Heads, and the numbers in a token's queries, keys and values."""
+    heads = getattr(config, "num_attention_heads", 1)
+    key_dim = getattr(config, "qk_head_dim", None) or getattr(config, "head_dim", None) or width // heads
+    value_dim = getattr(config, "v_head_dim", None) or key_dim
+    shared = 1 if getattr(config, "multi_query", False) else getattr(config, "num_key_value_heads", None)
+    return heads, heads * key_dim, (shared or heads) * key_dim, (shared or heads) * value_dim
 
 
 def _layer_shape(layer: Any, config: Any, width: int, queries: int, keys: int) -> LayerShape:
@@ -75,20 +85,20 @@ def _layer_shape(layer: Any, config: Any, width: int, queries: int, keys: int) -
     linears = {  # each one's inputs and outputs
         name: (each.weight.shape if type(each) is Conv1D else each.weight.shape[::-1])
         for name, each in layer.named_modules()
-        if type(each) in (nn.Linear, Conv1D)
+        if isinstance(each, nn.Linear | Conv1D)
     }
     widening = [size for name, (inputs, size) in linears.items() if inputs == width and "att" not in name]
     kinds = {type(each).__name__ for each in layer.modules()}
     # A gate keeps its two inputs and its activation. A tanh GELU that is written out keeps each of its terms.
     kept = 5 if kinds & {"NewGELUActivation", "FastGELUActivation"} else 1.5
     stacks = [weight.shape[1:].numel() // width for weight in layer.parameters() if weight.dim() == 3]
-    visited = getattr(config, "num_experts_per_tok", 0) if stacks else 0
+    visited = getattr(config, "num_experts_per_tok", None) or getattr(config, "top_k_experts", None) or 2
     return LayerShape(
         norms=width * sum(name.rpartition(".")[2] not in head_norms for name in norms),
         head_norms=sum(head_norms.get(name.rpartition(".")[2], 0) for name in norms),
         linear_inputs=sum(inputs for inputs, _ in linears.values()),
         inner=sum(widening),
         in_mlp=kept * sum(widening),
-        in_experts=visited * (sum(stacks) * 4 // 3 + 3 * width),
+        in_experts=visited * (sum(stacks) * 4 // 3 + 3 * width) if stacks else 0,
         is_llama_style=is_llama_style(layer),
     )

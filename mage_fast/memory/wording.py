@@ -43,11 +43,8 @@ def table(plan: MemoryPlan) -> list[str]:
     parts = parts | {"libraries and gaps": plan.peak - total(parts), "total": plan.peak}
     return [
         *(f"  {purpose:<26}{size / GIB:8.2f}" for purpose, size in parts.items() if size),
-        f"That is in the {name}. "
-        + ", and ".join(
-            f"{each} takes {plan.machine.holding(total(its)) / GIB:.2f}" for each, its in others
-        ).capitalize()
-        + " GiB.",
+        f"That is in the fullest phase, {name}. The others:",
+        *(f"  {each}: {plan.machine.holding(total(its)) / GIB:.2f} GiB" for each, its in others),
     ]
 
 

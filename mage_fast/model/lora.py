@@ -76,7 +76,7 @@ def adapted_layers(model: nn.Module) -> list[Any]:
 
 @contextmanager
 def adapters_off(decoder: nn.Module) -> Iterator[None]:
-    """peft's own switch also freezes the adapters, and FSDP would keep them so."""
+    """peft's own switch also changes which weights are trained."""
     layers = adapted_layers(decoder)
     for layer in layers:
         layer.set_scale(_ADAPTER, 0.0)

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from mage_fast.base.errors import UsageError
+from mage_fast.model.device import OutOfMemory
 
 Item = TypeVar("Item")
 STAGED_BYTES = 2**29  # of a checkpoint, which pass through the host's memory together as one file
@@ -58,7 +58,7 @@ def _block(size: int, folder: Path | None) -> mmap.mmap:
                 os.posix_fallocate(file.fileno(), 0, size)
             mapping = mmap.mmap(file.fileno(), size)
     except OSError as error:
-        raise UsageError(
+        raise OutOfMemory(
             f"cannot offload {size / 2**30:.3g} GiB to a file in {folder} ({error.strerror}): "
             "make room there, or name an --out on another disk"
         ) from error
@@ -79,7 +79,7 @@ def _pinned(size: int) -> mmap.mmap:
     memory = _Pinned(-1, size, mmap.MAP_PRIVATE)
     address = torch.frombuffer(memory, dtype=torch.uint8).data_ptr()
     if code := int(_runtime().cudaHostRegister(address, size, 0)):
-        raise UsageError(
+        raise OutOfMemory(
             f"cannot pin {size / 2**30:.3g} GiB of the host's memory for the optimiser (CUDA error {code}): "
             "set --lora-rank, or use more ranks"
         )

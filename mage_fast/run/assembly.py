@@ -93,7 +93,7 @@ def assemble(plan: Plan, device: torch.device, warn: Callable[[str], None], stac
     doubts: list[str] = []
     memory = fit_into_memory(plan, settings, source, workload, machine, doubts.append)
     settings = following(memory, settings, config.out)
-    stack.enter_context(allocating_for(memory, device, config.max_memory_gb))
+    stack.enter_context(allocating_for(memory, device, is_limited=bool(config.max_memory_gb)))
     for name, trained in source.facts.trained_with.items():
         now = getattr(settings.rollout, name)
         if PurePath(now).name != PurePath(trained).name:  # a hook's file may be named from another folder

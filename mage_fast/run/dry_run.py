@@ -49,10 +49,10 @@ def describe_run(plan: Plan) -> str:
 
 
 def _planned_device(config: Config) -> tuple[Workload, bool]:
-    """And whether it is in this machine. A GPU that is not is taken to have bf16."""
+    """And whether what it has free counts. A GPU that is not here is taken to have bf16."""
     if not re.fullmatch(r"cuda(:\d+)?", config.device) or torch.cuda.is_available():
         device = choose_device(config.device, config.backend)
-        return Workload(device, choose_dtype(config.precision, device)), True
+        return Workload(device, choose_dtype(config.precision, device)), not config.max_memory_gb
     if not config.max_memory_gb:
         raise UsageError(f"--device {config.device} is not there: to plan for one, add its --max-memory-gb")
     return Workload(

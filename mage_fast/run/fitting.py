@@ -8,13 +8,12 @@ from typing import Any
 import torch
 
 from mage_fast.base import ranks
-from mage_fast.base.errors import UsageError
+from mage_fast.base.errors import UsageError, one_line
 from mage_fast.memory.footprint import Job
 from mage_fast.memory.machine import GIB, Machine
 from mage_fast.memory.planner import MemoryPlan, Wishes, most, plan_memory
 from mage_fast.memory.shapes import ModelShape
 from mage_fast.memory.wording import refusal
-from mage_fast.model.attention import UnsupportedModelError
 from mage_fast.model.loading import ModelSource, weightless_model
 from mage_fast.rollout.engine import MAX_LIVE_TRIALS
 from mage_fast.run.plan import Plan
@@ -77,10 +76,11 @@ def following(memory: MemoryPlan, settings: Settings, out: str | None) -> Settin
 
 
 def _job(plan: Plan, settings: Settings, source: ModelSource, on: Workload) -> Job:
+    model = weightless_model(source)
     try:
-        shape = ModelShape.of(weightless_model(source), source.declared_dtype == torch.bfloat16)
-    except UnsupportedModelError as error:
-        raise UsageError(f"cannot train {source.name}: {error}") from error
+        shape = ModelShape.of(model, source.declared_dtype == torch.bfloat16)
+    except Exception as error:  # a config may hold anything
+        raise UsageError(f"cannot train {source.name}: {one_line(error)}") from error
     on_gpu, tasks, update = on.device.type == "cuda", settings.algorithm.tasks, settings.algorithm.update
     kernels: Any = settings.model.backend
     if kernels == "auto":

@@ -11,6 +11,7 @@ from mage_fast.base.secrets import HIDDEN
 from mage_fast.base.signals import signals_held
 from mage_fast.base.user_code import Hook, HookError
 from mage_fast.evaluation.held_out import evaluate
+from mage_fast.memory.machine import GIB, peak_resident_size
 from mage_fast.model.device import choose_device
 from mage_fast.run.assembly import Assembly, assemble, start_algorithm
 from mage_fast.run.diagnosis import diagnose
@@ -91,6 +92,7 @@ def _listeners(
     plan: Plan, assembly: Assembly, folder: RunFolder, sinks: Sinks, display: Display, saver: Saver
 ) -> list[Listener]:
     settings, dtype = assembly.settings, assembly.model.policy.kernels.dtype
+    budget, peak_before = settings.model.max_memory_gb, peak_resident_size()
 
     def log(ended: Iteration) -> None:
         wanted, is_limited = settings.run.log_trials, "log_trials" in plan.draft.defaulted
@@ -100,6 +102,15 @@ def _listeners(
     def warn(ended: Iteration) -> None:
         for warning in diagnose(ended, settings, dtype):
             display.warn_once(warning)
+        if (
+            budget
+            and not assembly.memory.job.on_gpu
+            and peak_resident_size() > max(budget * GIB, peak_before)
+        ):
+            display.warn_once(
+                f"the process has gone over --max-memory-gb {budget:g}: "
+                "the plan cannot see what an environment, a hook or the trials' text takes, so set it lower"
+            )
 
     return [
         log,

@@ -11,7 +11,6 @@ import numpy as np
 import torch
 import transformers
 
-from mage_fast.memory.machine import CUDA_CONTEXT, GIB
 from mage_fast.memory.planner import MemoryPlan
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # from malloc.h
@@ -85,10 +84,14 @@ def sums_in_fp32() -> Iterator[None]:
 
 
 def allocating_for(
-    memory: MemoryPlan, device: torch.device, max_memory_gb: float
+    memory: MemoryPlan, device: torch.device, is_limited: bool
 ) -> AbstractContextManager[None]:
     if device.type == "cuda":
-        return _gpu_limited(device, max_memory_gb * GIB - CUDA_CONTEXT) if max_memory_gb else nullcontext()
+        return (
+            _gpu_limited(device, memory.machine.budget - memory.machine.fixed)
+            if is_limited
+            else nullcontext()
+        )
     if memory.keeps_freed_memory:
         return freed_memory_kept(device)
     return _malloc_tuned({_MMAP_THRESHOLD: _LEAST_MAPPED_BYTES})  # what is freed is then gone at once

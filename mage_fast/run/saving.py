@@ -37,7 +37,7 @@ class Saver:
     ) -> None:
         self._assembly, self._state, self._folder, self._display = assembly, state, folder, display
         self._keeps_undo_copy = plan.needs_undo_copy
-        self._imitates = plan.method.imitates
+        self._imitates, self._exports_again = plan.method.imitates, "export_precision" in plan.chosen
         self._source_files = source_files(plan.draft.config.model, display.warn_once) if ranks.leads() else {}
         settings, inputs = fixed_settings(plan.draft.config), _inputs(plan, assembly)
         self._checkpoints = Checkpoints(folder, state, settings, inputs, display.warn_once)
@@ -67,21 +67,25 @@ class Saver:
 
     @contextmanager
     def during_rollout(self) -> Iterator[None]:
-        with self.saving_on(Exception, Stopped):
+        with self._advising_on_memory(), self.saving_on(Exception, Stopped):
             yield
 
     @contextmanager
     def during_update(self) -> Iterator[None]:
         undo = self._state.restored_after(HookError) if self._keeps_undo_copy else nullcontext()
+        with self._advising_on_memory(), self.saving_on(HookError, OutOfMemory), undo:
+            yield
+
+    @contextmanager
+    def _advising_on_memory(self) -> Iterator[None]:
         steps_before, was_saved = self._state.steps_taken, self._checkpoints.newest == self.done
         try:
-            with self.saving_on(HookError, OutOfMemory), undo:
-                yield
+            yield
         except OutOfMemory as error:
             if self.done and not was_saved and (steps := self._state.steps_taken - steps_before):
                 self._display.warn_once(f"it is saved with {steps} of the next iteration's steps taken")
-            context = error.fitting_context
-            flags = f"--max-context-tokens {context}" if context else "--lora-rank 16"
+            context = error.fitting_context or self._assembly.memory.job.context // 2
+            flags = f"--max-context-tokens {context}"
             if self.done:  # only a new run can have other limits, and it needs a model to start from
                 self._save_model()
                 flags += f" --model {self._folder.path / MODEL_FOLDER}"
@@ -93,7 +97,7 @@ class Saver:
         """The last checkpoint, and the model."""
         self._checkpoints.save(self.done)
         exported = ranks.from_leader(partial(model_iteration, self._folder.path))
-        if self.done > self._resumed_after or exported != self.done:
+        if self.done > self._resumed_after or exported != self.done or self._exports_again:
             self._save_model()
 
     def _save_model(self) -> None:

@@ -14,6 +14,7 @@ from mage_fast.base.terminal import say_aside
 from mage_fast.model.device import is_out_of_memory
 from mage_fast.model.offload import offloaded, page_out, to_host
 from mage_fast.model.policy import Policy
+from mage_fast.model.retrying import retried
 from mage_fast.settings.resolved import UpdatePlan
 
 MAX_GRAD_NORM = 1.0
@@ -26,9 +27,7 @@ class Optimiser:
     def __init__(self, policy: Policy, weight_decay: float, plan: UpdatePlan) -> None:
         self._weights = {name: each for name, each in policy.named_parameters() if name not in policy.frozen}
         self._weight_decay, self._device, self._folder = weight_decay, policy.device, plan.offload_folder
-        owners = ranks.deal(
-            [each.numel() * len(_kinds(each)) for each in self._weights.values()], ranks.count()
-        )
+        owners = ranks.deal(list(map(_state_size, self._weights.values())), ranks.count())
         self._owners = dict(zip(self._weights, owners, strict=True))
         for weight in self._weights.values():
             weight.grad_dtype = torch.float32  # micro-batches add up in it
@@ -76,6 +75,8 @@ class Optimiser:
     @torch.no_grad()
     def step(self, lr: float) -> float:
         """Returns the gradient's norm before clipping. If that is not finite, nothing changes."""
+        if ranks.count() > 1 or self._on_device is None:
+            ranks.on_each(lambda: retried(self._rehearse_staging, "the optimiser's step", iter(())))
         gradients = self._summed_gradients()
         norm = torch.nn.utils.get_total_norm(list(gradients.values())).to(self._device)
         if ranks.count() > 1:
@@ -152,6 +153,12 @@ class Optimiser:
                 self._put_back(name, state)
             self._on_device = None
 
+    def _rehearse_staging(self) -> None:
+        """If there is no room for the largest state, that must show before any weight has changed."""
+        if self._on_device is None and self._own:
+            largest = max(self._own.values(), key=_state_size)
+            _ = [torch.empty_like(largest, dtype=torch.float32) for _ in _kinds(largest)]
+
     def _staged(self, name: str) -> dict[str, Tensor]:
         assert self._off_device is not None
         staged = {kind: each.to(self._device, copy=True) for kind, each in self._off_device[name].items()}
@@ -199,6 +206,10 @@ class Optimiser:
 
     def _share_weights(self) -> None:
         ranks.copy_from_owners([each.detach() for each in self._weights.values()], [*self._owners.values()])
+
+
+def _state_size(weight: nn.Parameter) -> int:
+    return weight.numel() * len(_kinds(weight))
 
 
 def _kinds(weight: nn.Parameter) -> Sequence[str]:

@@ -6,7 +6,7 @@ import torch
 from flat_rows import UPDATE
 from mage_fast.memory.footprint import Job
 from mage_fast.memory.shapes import ModelShape
-from mage_fast.model.check import checked_policy
+from mage_fast.model.check import checked_policy, probe_attention
 from mage_fast.model.lora import add_adapters
 from mage_fast.model.precision import hold_in, narrow_weights
 from mage_fast.records import CreditedRow
@@ -49,3 +49,12 @@ def test_a_layer_keeps_what_is_estimated(family, dtype, lora_rank):
         kept[depth] = (kept_bytes(learner, 40) - kept_bytes(learner, 20)) / 20
     ratio = job._kept_by_layer / (kept[2] - kept[1])
     assert 0.9 <= ratio <= (1.1 if job.model.layer.is_llama_style else 1.35), ratio
+
+
+def test_a_page_is_sized_for_layers_that_differ():
+    sizes = {"head_dim": 8, "global_head_dim": 16, "vocab_size_per_layer_input": VOCABULARY}
+    model = small_model("gemma4_text", **sizes, layer_types=["sliding_attention", "full_attention"])
+    shape, policy = ModelShape.of(model, False), checked_policy(model, VOCABULARY, 256)
+    calls = probe_attention(policy)
+    assert [call.key_dim for call in calls] == [8, 16]
+    assert shape.depth * shape.keys_and_values == sum(2 * call.key_heads * call.key_dim for call in calls)

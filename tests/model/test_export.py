@@ -228,6 +228,14 @@ def test_an_export_keeps_its_sources_precision_unless_that_loses_training(
         assert torch.equal(weight, masters[f"policy.weights.decoder.{name}"].to(expected)), name
 
 
+def test_a_finished_run_is_exported_again_in_another_precision():
+    ship_in(torch.bfloat16)
+    run(f"{RL} --lr 1e-6")
+    assert exported().dtype == torch.float32
+    run("--resume --export-precision source", sizes="")
+    assert exported().dtype == torch.bfloat16
+
+
 def test_adapters_trained_in_bf16_are_merged_into_the_unrounded_base_and_resume_in_fp32():
     ship_in(torch.float32)
     run(f"{RL} --lr 0 --lora-rank 2 --precision bf16")
