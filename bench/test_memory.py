@@ -69,7 +69,9 @@ def gpu_commands():
             if is_large and "--model" not in line and "--dry-run" not in line:
                 card = re.search(r"(\d+) GB.*traced, not run", match[4] or "")
                 ranks = re.search(r"--nproc-per-node (\d+)", match[1])
-                flags = re.sub(r"--out \S+|--resume", "", match[3]).split()
+                flags = re.sub(r"--(out|env-option) \S+|--resume", "", match[3]).split()
+                if PRESETS[match[2]]["env"] != "kuhn":  # which stands in for one that needs data
+                    flags += ["--env", "kuhn"]
                 yield " ".join([match[2], *flags]), card and int(card[1]), int(ranks[1]) if ranks else 1
 
 

@@ -36,13 +36,13 @@ class State:
         return sum(learner.optimiser.steps_taken for learner in self.learners.values())
 
     @contextmanager
-    def restored_after(self, failure: type[Exception]) -> Iterator[None]:
+    def restored_after(self, *failures: type[Exception]) -> Iterator[None]:
         """Undoes the optimiser steps that came before a failure, from a copy in the host's memory."""
         with memory_for("a copy of the weights, in case --loss fails", "set --updates-per-iteration 1"):
             before = {name: to_host(each, copy=True) for name, each in paging_out(self.tensors().items())}
         try:
             yield
-        except failure:
+        except failures:
             for name, tensor in paging_out(self.tensors().items()):
                 if name in before:
                     tensor.copy_(before[name])

@@ -13,9 +13,9 @@ from mage_fast.algorithms.state import State
 from mage_fast.model.device import memory_for
 from mage_fast.model.policy import Policy
 from mage_fast.records import CreditedRow, Row
-from mage_fast.settings.resolved import AlgorithmSettings, UpdateSettings
+from mage_fast.settings.resolved import AlgorithmSettings
 from mage_fast.update.learner import Learner, Loss
-from mage_fast.update.step_loss import Linearised, linearise, sum_by_row, token_logprobs
+from mage_fast.update.step_loss import Linearised, linearise, sum_by_row
 
 BETA = 0.1
 MAX_STEP_REWARD = 10.0
@@ -44,7 +44,7 @@ class ImplicitReward:
 
     def _preference_loss(self, rows: Sequence[CreditedRow], logp: Tensor) -> Linearised:
         expert, sample = torch.tensor(expert_and_sample(rows)).T
-        reference = _reply_logprobs(self.reference_model, rows, self._settings.update)
+        reference = _reply_logprobs(self.learner, self.reference_model, rows)
 
         def loss_of(logp: Tensor) -> Tensor:
             log_ratios = sum_by_row(logp, rows) - reference
@@ -72,12 +72,12 @@ class InverseReward:
 
     def learn(self, rows: Sequence[CreditedRow], iteration: int) -> StudentResult:
         settings = self._settings
-        logps = _reply_logprobs(self._policy, rows, settings.update).tolist()
+        logps = _reply_logprobs(self.learner, self._policy, rows).tolist()
         self._policy_logps = {credited.row: logp for credited, logp in zip(rows, logps, strict=True)}
         judging = self.discriminator_learner.update(rows, iteration)
 
         samples = [credited for credited in rows if not credited.row.by_expert]
-        logits = self._logits(_reply_logprobs(self.discriminator, samples, settings.update), samples)
+        logits = self._logits(_reply_logprobs(self.learner, self.discriminator, samples), samples)
         rewards = softplus(logits).clamp(max=MAX_STEP_REWARD).tolist()  # -log(1 - d)
         steps = [(credited.group, credited.row.anchor) for credited in samples]
         advantages = centred(
@@ -110,5 +110,5 @@ class InverseReward:
         return logps - logps.new_tensor([self._policy_logps[credited.row] for credited in rows])
 
 
-def _reply_logprobs(model: Policy, rows: Sequence[CreditedRow], settings: UpdateSettings) -> Tensor:
-    return sum_by_row(token_logprobs(model, rows, settings), rows)
+def _reply_logprobs(learner: Learner, model: Policy, rows: Sequence[CreditedRow]) -> Tensor:
+    return sum_by_row(learner.logprobs(model, rows), rows)

@@ -36,6 +36,7 @@ class Job:
     second_model: Literal["frozen", "trained"] | None = None
     keeps_undo_copy: bool = False
     ranks: int = 1
+    has_faster_kernels: bool = True  # than the reference ones, on this machine
 
     @cached_property
     def page_bytes(self) -> int:

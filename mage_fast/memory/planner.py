@@ -15,6 +15,7 @@ _LARGEST_MICRO_BATCH, _MICRO_BATCH_STEP = 16384, 1024  # on a GPU, where it grow
 _MOST_PAGES, _MOST_CACHE_ON_A_CPU = 2**20, 4 * GIB
 _WORTH_RELEASING = GIB  # a smaller cache may stay through the update, and its graphs need no new capture
 _WORTH_OFFLOADING = 1.25  # times the cache
+_CONTEXTS_IN_A_PASS = 4  # with as many, repeating their prefixes costs less than recomputing layers
 _HOLES = 1.5  # times a pass, when malloc keeps all that is freed
 
 
@@ -51,6 +52,11 @@ class MemoryPlan:
     def pins(self) -> bool:
         """Whether what is offloaded goes to the host's memory. If not, it goes to a file."""
         return self.job.on_gpu and total(self.job.host("always")) <= self.machine.host
+
+    @property
+    def on_host(self) -> float:
+        """Beside a GPU."""
+        return total(self.job.host(self.offload if self.pins else "never"))
 
     def recomputed(self, tokens: int) -> int:
         return bisect_left(self.fitting_tokens, tokens)
@@ -146,6 +152,13 @@ def _plan(
     if job.on_gpu and job.trains and not wishes.fixes_micro_batch:
         free_of_cost = min(fitting(least), _LARGEST_MICRO_BATCH) // _MICRO_BATCH_STEP * _MICRO_BATCH_STEP
         micro_batch_tokens = max(micro_batch_tokens, free_of_cost)
+    if (
+        job.trains
+        and not wishes.fixes_micro_batch
+        and fitting(least) >= 2 * _CONTEXTS_IN_A_PASS * job.context
+    ):
+        while micro_batch_tokens > fitting(least):
+            micro_batch_tokens //= 2
     return MemoryPlan(
         job, machine, offload, micro_batch_tokens, tuple(fitting_tokens), pages, not keeps_cache, is_lavish
     )

@@ -1,14 +1,16 @@
 """A memory plan in words, and what to change when none fits."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import combinations, islice
+from typing import Any
 
 from mage_fast.memory.footprint import FP32, Job
 from mage_fast.memory.machine import GIB, Machine
 from mage_fast.memory.planner import MemoryPlan, Wishes, least_budget, most, plan_memory, total
 
-_SHORTEST_CONTEXT, _USUAL_RANK = 256, 16
-_BF16 = "--precision bf16"
+_CONTEXT_STEP, _USUAL_RANK = 256, 16
+_BF16, _BACKEND = "--precision bf16", "--backend auto"
 _MARGIN = 2**26  # bytes: the next command may find a little less
 
 
@@ -19,11 +21,10 @@ def summary(plan: MemoryPlan) -> list[str]:
         return [f"{peak}, with {cache}"]
     lines = [f"{peak}, with {cache} and micro-batches of {plan.micro_batch_tokens:,}"]
     if layers := plan.recomputed(plan.longest_pass):
+        worst = f"one of {plan.longest_pass:,} recomputes {layers} of {job.model.depth} layers"
         unaided = plan.fitting_tokens[0]
-        usual = plan.recomputed(plan.micro_batch_tokens)
         lines.append(
-            f"a pass over {unaided:,} tokens recomputes layers: {usual} of {job.model.depth} in a "
-            f"full micro-batch, and {layers} at {plan.longest_pass:,} tokens"
+            f"a pass of up to {unaided:,} tokens recomputes nothing, and {worst}"
             if unaided
             else f"each pass recomputes up to {layers} of {job.model.depth} layers"
         )
@@ -32,8 +33,8 @@ def summary(plan: MemoryPlan) -> list[str]:
         when = "between its steps" if plan.offload == "always" else "during the rollout"
         lines.append(f"the optimiser's {job.optimiser / GIB:.1f} GiB wait in {place} {when}")
     if job.on_gpu:
-        host = total(job.host(plan.offload if plan.pins else "never"))
-        lines.append(f"the host holds up to {host / GIB:.1f} GiB of tensors")
+        whose = " for the leading rank, and less for each other one" if job.ranks > 1 else ""
+        lines.append(f"the host holds up to {plan.on_host / GIB:.1f} GiB of tensors{whose}")
     return lines
 
 
@@ -48,19 +49,26 @@ def table(plan: MemoryPlan) -> list[str]:
     ]
 
 
-def refusal(job: Job, wishes: Wishes, machine: Machine) -> str:
-    tighter = replace(machine, budget=machine.budget - _MARGIN)
+def refusal(job: Job, wishes: Wishes, machine: Machine, has_begun: bool = False) -> str:
     needed = least_budget(job, wishes, replace(machine, fixed=machine.fixed + _MARGIN))
-    smallest, *others = dict.fromkeys(_changes_that_fit(job, wishes, tighter)) or ["choose a smaller --model"]
-    others.append(f"give it --max-memory-gb {needed:g} where that much is free")
+    tighter = replace(machine, budget=machine.budget - _MARGIN)
+    changes = [_said(*change, has_begun) for change in _changes_that_fit(job, wishes, tighter)]
+    smallest, *others = *changes, f"give it --max-memory-gb {needed:g} where that much is free"
     return (
-        f"this run needs {needed:g} GiB, and has {machine.budget / GIB:.3g}. "
-        f"The smallest change that fits: {smallest}. Or {', or '.join(others)}"
+        f"this run needs {needed:g} GiB at its limits, and has {machine.budget / GIB:.3g}. "
+        f"The smallest change that fits: {smallest}" + (f". Or {', or '.join(others)}" if others else "")
     )
 
 
-def _changes_that_fit(job: Job, wishes: Wishes, machine: Machine) -> Iterator[str]:
-    """Each is enough alone. Those that change the least in the results come first."""
+def _said(left_out: Sequence[str], flags: Sequence[str], has_begun: bool) -> str:
+    may_resume = all(flag in (_BF16, _BACKEND) for flag in flags)
+    verb = "start a new run with" if has_begun and not may_resume else "set"
+    leaving = [f"leave out {' and '.join(left_out)}"] if left_out else []
+    return " and ".join(leaving + ([f"{verb} {' '.join(flags)}"] if flags else []))
+
+
+def _changes_that_fit(job: Job, wishes: Wishes, machine: Machine) -> Iterator[tuple[list[str], list[str]]]:
+    """Flags to leave out, and flags to set. Those that change the results least come first."""
     free = Wishes(wishes.micro_batch_tokens)
     loosened = {
         "--kv-cache-gb": replace(wishes, cache_bytes=0),
@@ -68,39 +76,44 @@ def _changes_that_fit(job: Job, wishes: Wishes, machine: Machine) -> Iterator[st
         "--no-gradient-checkpointing": replace(wishes, recomputes=wishes.recomputes or None),
     }
     given = [name for name, looser in loosened.items() if looser != wishes]
-    if enough := [name for name in given if plan_memory(job, loosened[name], machine)]:
-        yield f"leave out {enough[0]}"
-        return
-    leave_out = [f"leave out {' and '.join(given)}"] if given else []
     if plan_memory(job, free, machine):
-        yield leave_out[0]
+        if given:
+            yield next(([name] for name in given if plan_memory(job, loosened[name], machine)), given), []
         return
 
-    def longest_context(changed: Job) -> int:
-        def fits(count: int) -> bool:
-            return bool(plan_memory(replace(changed, context=count * _SHORTEST_CONTEXT), free, machine))
+    options = _options(job)
 
-        return _SHORTEST_CONTEXT * most(fits, changed.context // _SHORTEST_CONTEXT)
+    def fitting(flags: Sequence[str], may_shorten: bool) -> list[str] | None:
+        changed = replace(job, **{name: value for flag in flags for name, value in options[flag].items()})
 
-    def saying(*flags: str) -> str:
-        return " and ".join([*leave_out, f"set {' '.join(flags)}"])
+        def fits(steps: int) -> bool:
+            return bool(plan_memory(replace(changed, context=steps * _CONTEXT_STEP), free, machine))
 
-    changes: dict[str, dict] = {}
-    if job.itemsize == FP32:
-        changes[_BF16] = {"itemsize": 2}
-    if job.trains and not job.lora_rank:
-        changes |= {"--kl-coef 0": {"has_kl": False}} if job.has_kl else {}
-        changes[f"--lora-rank {_USUAL_RANK}"] = {"lora_rank": _USUAL_RANK}
-    single = [flag for flag, new in changes.items() if plan_memory(replace(job, **new), free, machine)]
-    if tokens := longest_context(job):
-        is_slight = 4 * tokens >= job.context  # and so less than a change of the method
-        single.insert(single.count(_BF16) if is_slight else len(single), f"--max-context-tokens {tokens}")
-    yield from map(saying, single)
-
-    changes.pop("--kl-coef 0", None)  # LoRA needs no reference model
-    for flags in [[flag] for flag in changes] + [list(changes)] if changes and not single else ():
-        changed = replace(job, **{name: value for flag in flags for name, value in changes[flag].items()})
         if plan_memory(changed, free, machine):
-            yield saying(*flags)
-        elif tokens := longest_context(changed):
-            yield saying(*flags, f"--max-context-tokens {tokens}")
+            return list(flags)
+        steps = most(fits, job.context // _CONTEXT_STEP) if may_shorten else 0
+        return [*flags, f"--max-context-tokens {steps * _CONTEXT_STEP}"] if steps else None
+
+    single = list(filter(None, (fitting([flag], False) for flag in options)))
+    if shorter := fitting([], True):
+        is_slight = 4 * int(shorter[0].split()[1]) >= job.context  # and so less than another method
+        single.insert(
+            sum(each in ([_BF16], [_BACKEND]) for each in single) if is_slight else len(single), shorter
+        )
+    several = (flags for count in range(len(options)) for flags in combinations(options, count + 1))
+    for flags in single or islice(filter(None, (fitting(flags, True) for flags in several)), 1):
+        yield given, flags
+
+
+def _options(job: Job) -> dict[str, dict[str, Any]]:
+    """Flags that would save memory, and what each changes."""
+    options: dict[str, dict[str, Any]] = {}
+    if job.kernels == "reference" and job.has_faster_kernels:
+        options[_BACKEND] = {"kernels": "triton" if job.on_gpu else "native"}
+    if job.itemsize == FP32:
+        options[_BF16] = {"itemsize": 2}
+    if job.trains and job.has_kl and not job.lora_rank:
+        options["--kl-coef 0"] = {"has_kl": False}
+    if job.trains and not 0 < job.lora_rank <= _USUAL_RANK:
+        options[f"--lora-rank {_USUAL_RANK}"] = {"lora_rank": _USUAL_RANK}
+    return options

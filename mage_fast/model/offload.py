@@ -5,6 +5,7 @@ import os
 import tempfile
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from itertools import accumulate
 from pathlib import Path
 from typing import Any, TypeVar
@@ -12,6 +13,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from mage_fast.base.terminal import say_aside
 from mage_fast.model.device import OutOfMemory
 
 Item = TypeVar("Item")
@@ -79,11 +81,11 @@ def _pinned(size: int) -> mmap.mmap:
     memory = _Pinned(-1, size, mmap.MAP_PRIVATE)
     address = torch.frombuffer(memory, dtype=torch.uint8).data_ptr()
     if code := int(_runtime().cudaHostRegister(address, size, 0)):
-        raise OutOfMemory(
-            f"cannot pin {size / 2**30:.3g} GiB of the host's memory for the optimiser (CUDA error {code}): "
-            "set --lora-rank, or use more ranks"
-        )
-    memory.address = address
+        with suppress(RuntimeError):  # CUDA keeps the error for the next launch
+            torch.ones(1, device="cuda")
+        say_aside(f"warning: cannot pin {size / 2**30:.3g} GiB (CUDA error {code}), so offloading is slower")
+    else:
+        memory.address = address
     return memory
 
 

@@ -39,7 +39,7 @@ def hold_in(
     unrounded = {}
     for weight in model.parameters():
         before = weight.data
-        weight.data = before.to(dtype if weight in narrow else torch.float32)
+        weight.data = before.to(dtype if weight in narrow else torch.float32).contiguous()  # for AdamW
         if weight.dtype.itemsize < before.dtype.itemsize and not torch.equal(weight, before):
             unrounded[weight] = before
     for module in model.modules():

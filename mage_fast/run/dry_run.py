@@ -13,7 +13,7 @@ from mage_fast.memory.machine import machine_for
 from mage_fast.memory.wording import summary, table
 from mage_fast.model.device import choose_device, choose_dtype
 from mage_fast.run.assembly import resolve
-from mage_fast.run.fitting import fit_into_memory
+from mage_fast.run.fitting import DoesNotFit, fit_into_memory
 from mage_fast.run.plan import Plan
 from mage_fast.run.process import own_settings
 from mage_fast.settings.config import Config
@@ -29,23 +29,25 @@ def describe_run(plan: Plan) -> str:
     with closing(plan.env):
         settings, source, _ = resolve(plan, say_aside)
     machine = machine_for(workload.device, config.max_memory_gb, is_here)
-    memory = fit_into_memory(
-        plan, settings, source, workload, machine, lambda text: say_aside(f"warning: {text}")
-    )
-    values = {
-        name: value
-        for name, value in shown_settings(plan.draft.config, {}).items()
-        if value not in (None, "")
-    }
     device, count = workload.device, ranks.count()
     place = f"on {device}" if count == 1 else f"on {device.type}, for each of {count} ranks"
-    comments = [
-        *plan.draft.explanation(),
-        *(f"memory: {line}" for line in summary(memory)),
-        f"Estimated GiB {place}:",
-        *table(memory),
-    ]
-    return "\n".join([yaml.safe_dump(values, sort_keys=False), *(f"# {line}" for line in comments)])
+    try:
+        memory = fit_into_memory(plan, settings, source, workload, machine, _warn)
+        lines = [*(f"memory: {line}" for line in summary(memory)), f"Estimated GiB {place}:", *table(memory)]
+    except DoesNotFit as error:
+        if config.max_memory_gb or device.type != "cpu":
+            raise
+        # Its settings are still of use, as it is most likely meant for another machine.
+        lines = [f"memory: on this CPU, {error}", "To plan for a GPU, add --device cuda --max-memory-gb N"]
+        _warn(". ".join(lines).removeprefix("memory: "))
+    shown = shown_settings(plan.draft.config, {})
+    values = {name: value for name, value in shown.items() if value not in (None, "")}
+    comments = (f"# {line}" for line in (*plan.draft.explanation(), *lines))
+    return "\n".join([yaml.safe_dump(values, sort_keys=False), *comments])
+
+
+def _warn(text: str) -> None:
+    say_aside(f"warning: {text}")
 
 
 def _planned_device(config: Config) -> tuple[Workload, bool]:

@@ -24,6 +24,10 @@ from mage_kernels.self_check import Workload
 _USEFUL_CONTEXT = 1024  # tokens
 
 
+class DoesNotFit(UsageError):
+    pass
+
+
 def fit_into_memory(
     plan: Plan,
     settings: Settings,
@@ -35,22 +39,28 @@ def fit_into_memory(
     """Raises if it cannot be done. The micro-batch that it chooses goes into the plan's draft."""
     draft, job = plan.draft, _job(plan, settings, source, on)
     config = draft.config
-    is_unasked = not config.gradient_checkpointing and "gradient_checkpointing" not in plan.chosen
     wishes = Wishes(
         settings.algorithm.update.micro_batch_tokens,
         fixes_micro_batch="micro_batch_tokens" not in draft.defaulted,
         cache_bytes=config.kv_cache_gb * GIB,
-        recomputes=None if is_unasked else config.gradient_checkpointing,
+        recomputes=config.gradient_checkpointing
+        or (False if "gradient_checkpointing" in plan.flags else None),
     )
     if config.gradient_checkpointing and not job.model.can_recompute:
         raise UsageError("this model has no layers that --gradient-checkpointing can recompute")
 
     memory = plan_memory(job, wishes, machine)
     # A stored run cannot change its limits, and a CPU spends nothing on limits that are never reached.
-    if memory is None and not config.max_memory_gb and (plan.resumes or not job.on_gpu):
-        memory = _short_of_the_limits(job, wishes, machine, warn)
+    is_lenient = not config.max_memory_gb and (plan.resumes or not job.on_gpu)
+    if memory is None and is_lenient and (memory := _short_of_the_limits(job, wishes, machine)):
+        warn(f"memory may run out, as {refusal(job, wishes, machine, plan.resumes)}")
     if memory is None:
-        raise UsageError(refusal(job, wishes, machine))
+        raise DoesNotFit(refusal(job, wishes, machine, plan.resumes))
+    if job.on_gpu and memory.on_host > machine.host:
+        warn(
+            f"the host may run out of memory when the model is loaded or saved: that takes up to "
+            f"{memory.on_host / GIB:.1f} GiB, and {machine.host / GIB:.1f} are free for each rank"
+        )
     if memory.micro_batch_tokens != wishes.micro_batch_tokens:
         draft.config = replace(config, micro_batch_tokens=memory.micro_batch_tokens)
         draft.reasons["micro_batch_tokens"] = "for the memory that there is"
@@ -82,14 +92,12 @@ def _job(plan: Plan, settings: Settings, source: ModelSource, on: Workload) -> J
     except Exception as error:  # a config may hold anything
         raise UsageError(f"cannot train {source.name}: {one_line(error)}") from error
     on_gpu, tasks, update = on.device.type == "cuda", settings.algorithm.tasks, settings.algorithm.update
-    kernels: Any = settings.model.backend
-    if kernels == "auto":
-        kernels = "triton" if on_gpu else "reference" if why_absent("native", on) else "native"
+    fastest: Any = "triton" if on_gpu else "reference" if why_absent("native", on) else "native"
     trials = max(tasks.groups * tasks.group_size * plan.trains, settings.evaluation.eval_trials)
     return Job(
         shape,
         on_gpu,
-        kernels,
+        fastest if settings.model.backend == "auto" else settings.model.backend,
         on.dtype.itemsize,
         settings.rollout.max_context_tokens,
         trials=MAX_LIVE_TRIALS if plan.method.imitates else min(-(-trials // ranks.count()), MAX_LIVE_TRIALS),
@@ -100,12 +108,11 @@ def _job(plan: Plan, settings: Settings, source: ModelSource, on: Workload) -> J
         second_model=plan.method.second_model,
         keeps_undo_copy=plan.needs_undo_copy,
         ranks=ranks.count(),
+        has_faster_kernels=fastest != "reference",
     )
 
 
-def _short_of_the_limits(
-    job: Job, wishes: Wishes, machine: Machine, warn: Callable[[str], None]
-) -> MemoryPlan | None:
+def _short_of_the_limits(job: Job, wishes: Wishes, machine: Machine) -> MemoryPlan | None:
     """A plan for the longest contexts that do fit."""
     loose = replace(wishes, fixes_micro_batch=False, cache_bytes=0)
     context = most(
@@ -114,6 +121,5 @@ def _short_of_the_limits(
     memory = plan_memory(replace(job, context=context), loose, machine) if context else None
     if memory is None or context < min(job.context, _USEFUL_CONTEXT):
         return None
-    warn(f"memory may run out if the run reaches its limits: {refusal(job, wishes, machine)}")
     tokens = wishes.micro_batch_tokens if wishes.fixes_micro_batch else memory.micro_batch_tokens
     return replace(memory, micro_batch_tokens=tokens)

@@ -109,7 +109,8 @@ def _listeners(
         ):
             display.warn_once(
                 f"the process has gone over --max-memory-gb {budget:g}: "
-                "the plan cannot see what an environment, a hook or the trials' text takes, so set it lower"
+                "the plan cannot see what the environment, a hook or the trials take. "
+                "Lower --groups, or give a lower budget to leave them room"
             )
 
     return [

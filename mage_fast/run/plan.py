@@ -51,7 +51,7 @@ class Plan:
     conversations: Sequence[Conversation]  # those of `--expert FILE`
     warnings: Sequence[str]
     opening: str  # all that the environment says before a task's first turn
-    chosen: frozenset[str]  # the settings that the user named
+    flags: frozenset[str] = frozenset()  # the settings that the command itself gave, and no file
     resumes: bool = False
     trains: bool = True
 
@@ -72,7 +72,7 @@ def plan_training(preset: Given, file: ConfigFile, flags: Given, implied: Iterab
     if draft.config.resume and out is None:
         raise UsageError("--resume needs the run's folder as --out")
     if out is None or not draft.config.resume or not holds_a_run(out):
-        return _plan_from(draft, chosen, file, own)
+        return replace(_plan_from(draft, chosen, file, own), flags=frozenset(flags))
     named = {*file.settings, *flags} | ({*preset, *implied} - MAY_CHANGE)
     stored = read_stored_config(Path(out))
     try:
@@ -80,7 +80,7 @@ def plan_training(preset: Given, file: ConfigFile, flags: Given, implied: Iterab
     except UsageError:
         if has_begun(Path(out)):  # for a run that failed at once, other settings may be the remedy
             raise
-    return replace(_plan_from(draft, chosen, stored, own), resumes=True)
+    return replace(_plan_from(draft, chosen, stored, own), flags=frozenset(flags), resumes=True)
 
 
 def _plan_from(draft: Draft, chosen: Iterable[str], file: ConfigFile, own: Given) -> Plan:
@@ -124,9 +124,7 @@ def make_plan(draft: Draft, chosen: Iterable[str] = ()) -> Plan:
     unused = unused_settings(draft.config, method)
     warnings = [f"{flag(name)} has no effect {unused[name]}" for name in sorted(unused.keys() & chosen)]
     warnings += option_warnings(config.env, config.env_option)
-    return Plan(
-        draft, method, env, memory, advantage, loss, conversations, warnings, opening, frozenset(chosen)
-    )
+    return Plan(draft, method, env, memory, advantage, loss, conversations, warnings, opening)
 
 
 def _written_by_hand(file: ConfigFile) -> list[str]:

@@ -37,7 +37,7 @@ class Saver:
     ) -> None:
         self._assembly, self._state, self._folder, self._display = assembly, state, folder, display
         self._keeps_undo_copy = plan.needs_undo_copy
-        self._imitates, self._exports_again = plan.method.imitates, "export_precision" in plan.chosen
+        self._imitates, self._exports_again = plan.method.imitates, "export_precision" in plan.flags
         self._source_files = source_files(plan.draft.config.model, display.warn_once) if ranks.leads() else {}
         settings, inputs = fixed_settings(plan.draft.config), _inputs(plan, assembly)
         self._checkpoints = Checkpoints(folder, state, settings, inputs, display.warn_once)
@@ -72,7 +72,7 @@ class Saver:
 
     @contextmanager
     def during_update(self) -> Iterator[None]:
-        undo = self._state.restored_after(HookError) if self._keeps_undo_copy else nullcontext()
+        undo = self._state.restored_after(HookError, OutOfMemory) if self._keeps_undo_copy else nullcontext()
         with self._advising_on_memory(), self.saving_on(HookError, OutOfMemory), undo:
             yield
 
@@ -82,7 +82,10 @@ class Saver:
         try:
             yield
         except OutOfMemory as error:
-            if self.done and not was_saved and (steps := self._state.steps_taken - steps_before):
+            steps = 0 if self._keeps_undo_copy else self._state.steps_taken - steps_before
+            if steps and was_saved:
+                self._checkpoints.restore(self.done)  # so that the export is of that iteration too
+            elif steps and self.done:
                 self._display.warn_once(f"it is saved with {steps} of the next iteration's steps taken")
             context = error.fitting_context or self._assembly.memory.job.context // 2
             flags = f"--max-context-tokens {context}"

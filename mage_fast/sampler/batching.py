@@ -1,7 +1,7 @@
 """The sampler: continuous batching. Each step prefills and decodes for all open requests together."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
@@ -13,7 +13,7 @@ from mage_fast.base.tokens import Tokens, shared_length
 from mage_fast.model.choices import ChoiceColumns
 from mage_fast.model.device import memory_for
 from mage_fast.model.policy import Policy
-from mage_fast.model.retrying import retried
+from mage_fast.model.retrying import ask_as_a_last_resort, retried
 from mage_fast.records import Choices, Reply, Request, Sampling
 from mage_fast.sampler.graphs import CudaRecorder, Recorder
 from mage_fast.sampler.inference import InferenceModel
@@ -88,6 +88,7 @@ class Sampler:
         with memory_for(f"a cache of {self._model.cache.planned:,} tokens", "lower --kv-cache-gb"):
             self._reserve_memory()  # so that a cache which cannot be had is refused before a run starts
         self.release_memory()
+        ask_as_a_last_resort(self)
 
     def use_graphs(self, recorder: Recorder, on_failure: Callable[[str], None]) -> None:
         self._model.use_graphs(recorder, on_failure)
@@ -96,6 +97,13 @@ class Sampler:
         """Hands the cache back for the update, if the plan needs that. The next step takes it again."""
         if self._releases_cache:
             self._model.release()
+
+    def spare_memory(self) -> str | None:
+        if not self._model.cache.capacity:
+            return None
+        self._releases_cache = True
+        self.release_memory()
+        return "the sampler's cache released"
 
     def weights_changed(self) -> None:
         self._model.refresh()
@@ -120,7 +128,7 @@ class Sampler:
             ready = [each for each in asking.values() if len(each.table) == len(each.tokens)]
             self._draw(ready[: self._step_tokens], sampling)
 
-        retried(work, "a step of the sampler", self._savings())
+        retried(work, "a step of the sampler", self._shrink)
         return {trial: reply for trial, each in asking.items() if (reply := each.finish(self._stop_ids))}
 
     def release(self, trial: int) -> None:
@@ -132,16 +140,14 @@ class Sampler:
         for sequence in self._sequences.values():
             del sequence.table[:]
 
-    def _savings(self) -> Iterator[str]:
-        """Each empties the cache, in which the failed step has left pages unwritten."""
+    def _shrink(self) -> str | None:
         cache = self._model.cache
-        while True:
-            self._model.release()
-            if cache.planned == cache.max_context and self._step_tokens == _FEWEST_STEP_TOKENS:
-                return
-            cache.planned = max(cache.planned * 2 // 3, cache.max_context)
-            self._step_tokens = max(self._step_tokens // 2, _FEWEST_STEP_TOKENS)
-            yield f"a cache of {cache.planned:,} tokens, and {self._step_tokens:,} in a step"
+        self._model.release()  # the failed step has left pages unwritten
+        if cache.planned == cache.max_context and self._step_tokens <= _FEWEST_STEP_TOKENS:
+            return None
+        cache.planned = max(cache.planned * 2 // 3, cache.max_context)
+        self._step_tokens = max(self._step_tokens // 2, _FEWEST_STEP_TOKENS)
+        return f"a cache of {cache.planned:,} tokens, and {self._step_tokens:,} in a step"
 
     def _compute(self, live: list[_Sequence], idle: list[_Sequence]) -> None:
         """One pass over the uncached tokens. Short of pages, idle trials lose theirs, then young ones."""

@@ -21,7 +21,7 @@ from mage_fast.settings.resolved import UpdateSettings
 from mage_fast.update.batches import Entries, MicroBatch, row_of_each_token
 from mage_fast.update.optimiser import Optimiser
 from mage_fast.update.passes import Passes
-from mage_fast.update.step_loss import StepLoss, token_logprobs
+from mage_fast.update.step_loss import StepLoss
 from mage_kernels.head import HeadLoss, Objective
 
 DECAY_FLOOR = 0.04
@@ -63,7 +63,7 @@ class Learner:
                 self._reference_model = policy.twin(is_trained=False)
         with memory_for("the optimiser's state", _LOWER_THE_BUDGET):
             self.optimiser = Optimiser(policy, settings.weight_decay, settings.plan)
-        self._passes = Passes(policy, settings, self.optimiser)
+        self._passes = Passes(policy, settings)
 
     def update(self, rows: Sequence[CreditedRow], iteration: int) -> UpdateStats:
         lr = self._settings.lr * self._decay(iteration)
@@ -91,7 +91,7 @@ class Learner:
         )
 
     def backward(self, rows: Sequence[CreditedRow], iteration: int) -> StepStats | None:
-        """Adds the gradient of the mean loss over the rows' sampled tokens. None if they have none."""
+        """Finds the gradient of the mean loss over the rows' sampled tokens. None if they have none."""
         if warm_up := self._warms_up(iteration):
             rows = [credited for credited in rows if credited.row.allowed_ids is not None]
         row = row_of_each_token(rows)
@@ -100,7 +100,7 @@ class Learner:
         if warm_up or isinstance(self._loss, str):
             return self._accumulate(rows, iteration, None)
 
-        logp = token_logprobs(self._policy, rows, self._settings)
+        logp = self.logprobs(self._policy, rows)
         value, slopes = self._loss(rows, logp)
         surrogate = self._accumulate(rows, iteration, (-slopes * len(row)).tolist())
         is_cut = (slopes == 0) & torch.tensor([credited.advantage != 0 for credited in rows])[row]
@@ -109,6 +109,21 @@ class Learner:
             loss=surrogate.loss + (value - (slopes @ logp).item()),
             clip_fraction=is_cut.double().mean().item(),
         )
+
+    @torch.no_grad()
+    def logprobs(self, model: Policy, rows: Sequence[CreditedRow]) -> Tensor:
+        """Of the rows' sampled tokens, in order: [tokens] float64, on the CPU of every rank."""
+        logp = torch.zeros(len(row_of_each_token(rows)), dtype=torch.float64)
+
+        def score() -> None:
+            for batch in self._passes.over(rows):
+                parts = model.logprobs(batch.tree, self._settings.temperature)
+                for part, entries in zip(parts, batch.entries, strict=True):
+                    logp[entries.place.cpu()] = part.cpu().double()
+
+        ranks.on_each(lambda: self._passes.retried(score, "scoring replies"))
+        ranks.add_up(logp)
+        return logp
 
     def _accumulate(
         self, rows: Sequence[CreditedRow], iteration: int, token_weights: Sequence[float] | None
@@ -119,6 +134,7 @@ class Learner:
         by_sampler, sampled_tokens = by_sampler.to(device), len(by_sampler)
 
         def own_share() -> list[float]:
+            self.optimiser.zero_grad()  # a try that ran out of memory may have left some
             sums, tree_tokens = torch.zeros(6, dtype=torch.float64, device=device), 0
             for batch in self._passes.over(rows, warm_up, token_weights):
                 objectives = (

@@ -14,7 +14,7 @@ from mage_fast.base.terminal import say_aside
 from mage_fast.model.device import is_out_of_memory
 from mage_fast.model.offload import offloaded, page_out, to_host
 from mage_fast.model.policy import Policy
-from mage_fast.model.retrying import retried
+from mage_fast.model.retrying import ask_as_a_last_resort, retried
 from mage_fast.settings.resolved import UpdatePlan
 
 MAX_GRAD_NORM = 1.0
@@ -29,7 +29,9 @@ class Optimiser:
         self._weight_decay, self._device, self._folder = weight_decay, policy.device, plan.offload_folder
         owners = ranks.deal(list(map(_state_size, self._weights.values())), ranks.count())
         self._owners = dict(zip(self._weights, owners, strict=True))
-        for weight in self._weights.values():
+        for name, weight in self._weights.items():
+            if not weight.is_contiguous():  # the fused step pairs its tensors' numbers by their addresses
+                raise ValueError(f"{name} is not contiguous")
             weight.grad_dtype = torch.float32  # micro-batches add up in it
         self._own = {name: w for name, w in self._weights.items() if self._owners[name] == ranks.rank()}
         self._steps = {name: torch.zeros((), device=self._device) for name in self._own}
@@ -48,6 +50,7 @@ class Optimiser:
                 state[_MASTER].copy_(policy.unrounded.get(name, self._own[name].detach()))
                 page_out()
         policy.unrounded = {name: each for name, each in policy.unrounded.items() if name in policy.frozen}
+        ask_as_a_last_resort(self)
 
     @contextmanager
     def at_hand(self) -> Iterator[None]:
@@ -66,17 +69,19 @@ class Optimiser:
             if self._offload != "never":
                 self._leave_device()
 
-    def offload_for_good(self) -> bool:
-        """Each weight's state then visits the device only for its step. False if that was so already."""
-        was, self._offload = self._offload, "always"
+    def spare_memory(self) -> str | None:
+        """Each weight's state then visits the device only for its step."""
+        if self._on_device is None:
+            return None
         self._leave_device()
-        return was != "always"
+        self._offload = "always"
+        return "the optimiser's state offloaded"
 
     @torch.no_grad()
     def step(self, lr: float) -> float:
         """Returns the gradient's norm before clipping. If that is not finite, nothing changes."""
         if ranks.count() > 1 or self._on_device is None:
-            ranks.on_each(lambda: retried(self._rehearse_staging, "the optimiser's step", iter(())))
+            ranks.on_each(lambda: retried(self._rehearse_staging, "the optimiser's step"))
         gradients = self._summed_gradients()
         norm = torch.nn.utils.get_total_norm(list(gradients.values())).to(self._device)
         if ranks.count() > 1:

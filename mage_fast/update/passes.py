@@ -3,19 +3,19 @@
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 
+import torch
+
 from mage_fast.model.device import OutOfMemory
 from mage_fast.model.policy import Policy
 from mage_fast.model.retrying import Result, retried
 from mage_fast.records import CreditedRow
 from mage_fast.settings.resolved import UpdateSettings
 from mage_fast.update.batches import MicroBatch, micro_batches
-from mage_fast.update.optimiser import Optimiser
 
 
 class Passes:
-    def __init__(self, policy: Policy, settings: UpdateSettings, optimiser: Optimiser | None = None) -> None:
-        """Without an optimiser, the passes make no gradients."""
-        self._device, self._optimiser, self._layers = policy.device, optimiser, len(policy.layers)
+    def __init__(self, policy: Policy, settings: UpdateSettings) -> None:
+        self._device, self._layers = policy.device, len(policy.layers)
         self._budget, self._recomputes_all = settings.micro_batch_tokens, settings.gradient_checkpointing
         self._fitting_tokens = settings.plan.fitting_tokens
         self._tokens = self._most_fitted = 0  # of the latest pass, and of the largest that has ended
@@ -35,24 +35,16 @@ class Passes:
 
     def retried(self, work: Callable[[], Result], purpose: str) -> Result:
         try:
-            return retried(work, purpose, self._savings())
+            return retried(work, purpose, self._shrink)
         except OutOfMemory as error:
             fitting = self._most_fitted if 0 < self._most_fitted < self._tokens else self._tokens // 2
             raise OutOfMemory(f"{error}, on a context of {self._tokens:,} tokens", fitting) from None
 
-    def _savings(self) -> Iterator[str]:
-        """The cheapest first. Each drops the gradients so far, since the failed pass has added to some."""
-        optimiser = self._optimiser
-        while True:
-            if optimiser is not None:
-                optimiser.zero_grad()
-            if optimiser is not None and self.layers_to_recompute < self._layers:
-                self._recomputes_all = True
-                yield "every layer recomputed"
-            elif 1 < self._tokens <= self._budget:  # or it is one context, which cannot be split
-                self._budget = self._tokens // 2
-                yield f"micro-batches of {self._budget:,} tokens"
-            elif optimiser is not None and optimiser.offload_for_good():
-                yield "the optimiser's state offloaded"
-            else:
-                return
+    def _shrink(self) -> str | None:
+        if torch.is_grad_enabled() and self.layers_to_recompute < self._layers:
+            self._recomputes_all = True
+            return "every layer recomputed"
+        if 1 < self._tokens <= self._budget:  # or it is one context, which cannot be split
+            self._budget = self._tokens // 2
+            return f"micro-batches of {self._budget:,} tokens"
+        return None

@@ -14,11 +14,8 @@ from torch import Tensor
 
 from mage_fast.base import ranks
 from mage_fast.base.user_code import Hook
-from mage_fast.model.policy import Policy
 from mage_fast.records import CreditedRow
-from mage_fast.settings.resolved import UpdateSettings
 from mage_fast.update.batches import row_of_each_token
-from mage_fast.update.passes import Passes
 
 
 class Linearised(NamedTuple):
@@ -81,22 +78,6 @@ def _checked_loss(
     if not slopes.isfinite().all():
         raise hook.error("has a gradient that is NaN or infinite, although its values are finite")
     return Linearised(losses.detach().double().mean().item(), slopes.double() / len(logp))
-
-
-@torch.no_grad()
-def token_logprobs(policy: Policy, rows: Sequence[CreditedRow], settings: UpdateSettings) -> Tensor:
-    """Of the rows' sampled tokens, in order: [tokens] float64, on the CPU of every rank."""
-    logp, passes = torch.zeros(len(row_of_each_token(rows)), dtype=torch.float64), Passes(policy, settings)
-
-    def score() -> None:
-        for batch in passes.over(rows):
-            parts = policy.logprobs(batch.tree, settings.temperature)
-            for part, entries in zip(parts, batch.entries, strict=True):
-                logp[entries.place.cpu()] = part.cpu().double()
-
-    ranks.on_each(lambda: passes.retried(score, "scoring replies"))
-    ranks.add_up(logp)
-    return logp
 
 
 def sum_by_row(logp: Tensor, rows: Sequence[CreditedRow]) -> Tensor:

@@ -5,6 +5,7 @@ import os
 import re
 import sys
 from contextlib import contextmanager
+from itertools import count
 from pathlib import Path
 
 import pytest
@@ -18,7 +19,7 @@ from mage_fast.memory import planner
 from mage_fast.memory.machine import GIB, Machine
 from mage_fast.model import loading, offload
 from mage_fast.model.policy import Policy
-from mage_fast.run import assembly
+from mage_fast.run import assembly, launch
 from running import SMALL, ending, read, run, ship, without_times
 from small_models import small_model
 
@@ -74,15 +75,31 @@ def test_a_run_that_cannot_fit_is_refused_before_its_weights_load(monkeypatch):
         lambda: run(f"{FLAGS} --max-memory-gb 0.1", "other"),
         lambda: evaluate.main(["run", "--max-memory-gb", "0.1"]),
     ):
-        with pytest.raises(UsageError, match=r"needs [\d.]+ GiB, and has 0.1\. .* --max-memory-gb"):
+        with pytest.raises(
+            UsageError, match=r"needs [\d.]+ GiB at its limits, and has 0.1\. .* --max-memory-gb"
+        ):
             command()
     assert sorted(os.listdir()) == ["run", "shipped"]
+
+
+def test_a_resumed_run_is_told_which_changes_need_a_new_one(monkeypatch):
+    run()
+    monkeypatch.setattr(assembly, "machine_for", lambda *_: Machine(GIB / 8, 0, 0))
+    with pytest.raises(UsageError, match="start a new run with --max-context-tokens"):
+        run("--resume --iterations 3 --max-memory-gb 1")
+
+
+def test_a_run_that_goes_over_its_budget_says_so(monkeypatch, capsys):
+    sizes = count(0, 30 * GIB)
+    monkeypatch.setattr(launch, "peak_resident_size", lambda: next(sizes))
+    run("--max-memory-gb 20")
+    assert capsys.readouterr().err.count("has gone over --max-memory-gb 20") == 1
 
 
 def test_with_no_budget_a_cpu_only_warns_of_contexts_that_may_never_come(monkeypatch, capsys):
     monkeypatch.setattr(assembly, "machine_for", lambda *_: Machine(GIB / 10, 0, 0))
     out = run()
-    assert "memory may run out if the run reaches its limits" in capsys.readouterr().err
+    assert "memory may run out, as this run needs" in capsys.readouterr().err
     assert read(f"{out}/config.json")["max_context_tokens"] == 32768
 
 
@@ -119,20 +136,26 @@ def test_a_step_that_runs_out_is_made_again_in_smaller_passes_with_the_same_grad
     assert sum(size > 250 for size in passes) == len(savings)  # the smaller plan stays
 
 
-@pytest.mark.parametrize("steps_taken", [0, 1])
-def test_a_run_that_runs_out_for_good_saves_and_says_what_would_fit(steps_taken, monkeypatch, capsys):
-    flags = "--updates-per-iteration 2 --iterations 3"
+@pytest.mark.parametrize(
+    ("steps_taken", "flags", "is_exact"),
+    [(0, "", True), (1, "", False), (1, "--save-every 1", True), (1, "--loss hooks:loss", True)],
+)
+def test_a_run_that_runs_out_for_good_saves_and_says_what_would_fit(
+    steps_taken, flags, is_exact, monkeypatch, capsys
+):
+    flags += " --updates-per-iteration 2 --iterations 3"
     with monkeypatch.context() as patch:
         with_room_for(10, patch, from_pass=2 + steps_taken)
-        with pytest.raises(
-            UsageError, match=r"context of \d+ tokens.* --max-context-tokens \d+ --model run/model"
-        ):
+        with pytest.raises(UsageError, match=r"of \d+ tokens.* --max-context-tokens \d+ --model run/model"):
             run(flags)
     said = capsys.readouterr().err
-    assert "the optimiser's state offloaded" in said
-    assert ("saved with 1 of the next iteration's steps" in said) == bool(steps_taken)
+    assert all(
+        saving in said for saving in ("the sampler's cache released", "the optimiser's state offloaded")
+    )
+    assert ("saved with 1 of the next iteration's steps" not in said) == is_exact
     assert (os.listdir("run/checkpoints"), Path("run/model/iteration.txt").read_text()) == (["000001"], "1\n")
-    assert (ending(run("--resume", sizes="")) == ending(run(flags, "unbroken"))) == (not steps_taken)
+    assert (ending("run") == ending(run(f"{flags} --iterations 1", "first"))) == is_exact
+    assert (ending(run("--resume", sizes="")) == ending(run(flags, "unbroken"))) == is_exact
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -150,7 +173,7 @@ def test_what_is_offloaded_to_a_file_leaves_the_process(tmp_path):
         offload.offloaded([torch.Size([3])], tmp_path / "missing")
 
 
-def test_pinned_memory_is_registered_once_and_released_with_its_last_tensor(monkeypatch):
+def test_pinned_memory_is_registered_once_and_released_with_its_last_tensor(monkeypatch, capsys):
     class Runtime:
         def cudaHostRegister(self, address, size, _):
             pinned[address] = size
@@ -167,6 +190,11 @@ def test_pinned_memory_is_registered_once_and_released_with_its_last_tensor(monk
     assert pinned
     del second
     assert not pinned
+
+    monkeypatch.setattr(Runtime, "cudaHostRegister", lambda *_: 2)
+    monkeypatch.setattr(torch, "ones", lambda *_, **__: None)
+    assert offload.offloaded([torch.Size([2])], None)[0].tolist() == [0, 0]
+    assert "cannot pin" in capsys.readouterr().err
 
 
 @pytest.mark.gpu

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -62,6 +63,8 @@ def test_a_card_is_planned_for_without_being_there_and_without_weights(dry_run):
 @pytest.mark.parametrize(
     ("flags", "smallest"),
     [
+        ("--max-memory-gb 74 --backend reference", "set --backend auto"),
+        ("--max-memory-gb 28 --lora-rank 1024", "set --lora-rank 16"),
         ("--max-memory-gb 50", "set --max-context-tokens"),
         ("--max-memory-gb 22", "set --lora-rank 16 --max-context-tokens"),
         (
@@ -73,7 +76,7 @@ def test_a_card_is_planned_for_without_being_there_and_without_weights(dry_run):
 def test_a_refusal_names_changes_that_each_fit(flags, smallest, dry_run):
     with pytest.raises(UsageError, match=f"The smallest change that fits: {smallest}") as refusal:
         dry_run(flags)
-    changes = re.findall(r"(?:set|give it) (--.+?)(?:\. |, | where)", str(refusal.value))
+    changes = re.findall(r"(?:set|give it) (--.+?)(?:\. |, | where|$)", str(refusal.value))
     assert len(changes) >= 2
     for change in changes:
         assert "# memory: at most" in dry_run(f"{flags} {change}")
@@ -85,6 +88,24 @@ def test_a_refusal_names_changes_that_each_fit(flags, smallest, dry_run):
 def test_a_memory_setting_that_was_given_is_never_changed(flag, dry_run):
     with pytest.raises(UsageError, match=f"The smallest change that fits: leave out {flag.split()[0]}\\."):
         dry_run(f"--max-memory-gb 74 {flag}")
+
+
+def test_a_config_file_of_the_first_release_may_say_that_checkpointing_is_off(dry_run):
+    Path("mine.yaml").write_text("gradient_checkpointing: false")
+    assert "recomputes 32 of 36 layers" in dry_run("--max-memory-gb 74 --config mine.yaml")
+
+
+def test_a_run_that_is_too_large_for_this_cpu_still_shows_its_settings(dry_run, monkeypatch):
+    monkeypatch.setattr("mage_fast.run.dry_run.machine_for", lambda *_: card(8))
+    printed = dry_run("--device cpu")
+    assert all(
+        text in printed for text in ("kl_coef: 0.1", "on this CPU, this run needs", "To plan for a GPU")
+    )
+
+
+def test_short_contexts_take_a_smaller_micro_batch_sooner_than_recompute(job):
+    plan = plan_memory(replace(job, context=256, lora_rank=16), Wishes(16384), card(26))
+    assert (plan.micro_batch_tokens, plan.recomputed(plan.longest_pass)) == (2048, 0)
 
 
 def test_the_faster_plan_is_taken_as_the_card_grows(job):

@@ -255,3 +255,15 @@ def test_a_weight_that_a_16_bit_source_holds_in_fp32_stays_so():
     expected = {name: each.clone() for name, each in load_file("shipped/model.safetensors").items()}
     run(f"{RL} --lr 0 --precision bf16")
     torch.testing.assert_close(load_file("run/model/model.safetensors"), expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_a_source_that_stores_its_matrices_transposed_trains_alike(precision):
+    ship_in(torch.float32)
+    flags = f"{RL} --lr 1e-3 --entropy-coef 1 --precision {precision}"
+    expected, weights = ending(run(flags, "usual")), load_file("shipped/model.safetensors")
+    torch.save(
+        {name: each.t().contiguous().t() for name, each in weights.items()}, "shipped/pytorch_model.bin"
+    )
+    os.remove("shipped/model.safetensors")
+    assert ending(run(flags)) == expected
