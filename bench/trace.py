@@ -96,7 +96,8 @@ def _iteration(plan: Plan, tensors: HollowTensors) -> Trace:
         tensors.peaks_since_last()
         # The first pass makes the gradients. The others are the largest that recompute least, and most.
         sizes = sorted({max(memory.fitting_tokens[:1], default=0), memory.longest_pass} - {0})
-        rows = [_all_reply(n, min(size, memory.longest_pass)) for n, size in enumerate([2, *sizes])]
+        sizes = [memory.micro_batch_tokens, *(min(size, memory.longest_pass) for size in sizes)]
+        rows = [_all_reply(number, size) for number, size in enumerate(sizes)]
         stats = state.learners["policy"].update(rows, iteration=1)
         assert (stats.update_tokens > context, state.steps_taken) == (True, 1)
         parts.sampler.weights_changed()
@@ -104,7 +105,7 @@ def _iteration(plan: Plan, tensors: HollowTensors) -> Trace:
 
         saver.iteration_ended(1)
         for share_lost in (0.0, 1.0):  # an export in each precision
-            with patch("mage_fast.model.exported_weights._share_lost", return_value=share_lost):
+            with patch("mage_fast.model.exported_weights._share_lost", lambda *_, lost=share_lost: lost):
                 saver.save_end()
         return Trace(memory, peaks | {"saving": tensors.peaks_since_last()})
 

@@ -16,6 +16,7 @@ Parts: TypeAlias = dict[str, float]  # bytes, by purpose
 _STEP_TOKENS = 2048  # the sampler's most
 _REFERENCE_BLOCK = 128  # queries that the reference attention scores at once
 _CHOICES = 256  # columns of the head that a choice's tokens take, at a guess
+_SMALL_TENSORS = 2048  # bytes for each token of the context
 _HOST_BYTES_PER_PAGE = 300  # in the tree of pages
 
 
@@ -118,6 +119,7 @@ class Job:
             "KL reference": self._trained_bytes * (self.has_kl and not self.lora_rank),
             "StepAgent's second model": self._trained_bytes * bool(self.second_model),
             "optimiser": self.optimiser * holds_optimiser,
+            "indices and rope": self.context * _SMALL_TENSORS,
         }
 
     @cached_property
@@ -193,9 +195,7 @@ class Job:
     @property
     def _sampler_step(self) -> float:
         model, tokens = self.model, min(_STEP_TOKENS, self.trials * self.context)
-        layer = (
-            4 * FP32 * model.width + self.itemsize * 1.5 * model.layer.inner + FP32 * model.layer.in_experts
-        )
+        layer = FP32 * (6 * model.width + model.layer.in_experts) + 2 * self.itemsize * model.layer.inner
         scores = (
             3 * FP32 * model.heads * self.context * min(tokens, self.context) * (self.kernels == "reference")
         )
