@@ -10,12 +10,12 @@ from mage_fast.memory.footprint import Job, Parts
 from mage_fast.memory.machine import GIB, Machine
 from mage_fast.settings.resolved import Offload
 
-MOST_TOKENS = 2**24
+_MOST_TOKENS = 2**24
 _LARGEST_MICRO_BATCH, _MICRO_BATCH_STEP = 16384, 1024  # on a GPU, where it grows with the room
 _MOST_PAGES, _MOST_CACHE_ON_A_CPU = 2**20, 4 * GIB
 _WORTH_RELEASING = GIB  # a smaller cache may stay through the update, and its graphs need no new capture
 _WORTH_OFFLOADING = 1.25  # times the cache
-_CONTEXTS_IN_A_PASS = 4  # with as many, repeating their prefixes costs less than recomputing layers
+_CONTEXTS_IN_A_PASS = 8  # with half as many, repeating their prefixes costs less than recomputing layers
 _HOLES = 1.5  # times a pass, when malloc keeps all that is freed
 
 
@@ -144,24 +144,25 @@ def _plan(
     room = machine.room - cache * keeps_cache
 
     def fitting(recomputed: int) -> int:
-        return most(lambda tokens: update(tokens, recomputed) <= room, MOST_TOKENS)
+        return most(lambda tokens: update(tokens, recomputed) <= room, _MOST_TOKENS)
 
     fitting_tokens = [0] * least
     while len(fitting_tokens) < may_recompute and job.trains and max(fitting_tokens, default=0) < longest:
         fitting_tokens.append(fitting(len(fitting_tokens)))
-    if job.on_gpu and job.trains and not wishes.fixes_micro_batch:
-        free_of_cost = min(fitting(least), _LARGEST_MICRO_BATCH) // _MICRO_BATCH_STEP * _MICRO_BATCH_STEP
-        micro_batch_tokens = max(micro_batch_tokens, free_of_cost)
-    if (
-        job.trains
-        and not wishes.fixes_micro_batch
-        and fitting(least) >= 2 * _CONTEXTS_IN_A_PASS * job.context
-    ):
-        while micro_batch_tokens > fitting(least):
-            micro_batch_tokens //= 2
+    if job.trains and not wishes.fixes_micro_batch:
+        micro_batch_tokens = _suited_micro_batch(job, micro_batch_tokens, fitting(least))
     return MemoryPlan(
         job, machine, offload, micro_batch_tokens, tuple(fitting_tokens), pages, not keeps_cache, is_lavish
     )
+
+
+def _suited_micro_batch(job: Job, tokens: int, free_of_cost: int) -> int:
+    """A pass of up to `free_of_cost` tokens recomputes no more than the smallest does."""
+    if job.on_gpu:
+        tokens = max(tokens, min(free_of_cost, _LARGEST_MICRO_BATCH) // _MICRO_BATCH_STEP * _MICRO_BATCH_STEP)
+    while tokens > free_of_cost >= _CONTEXTS_IN_A_PASS * job.context:
+        tokens //= 2
+    return tokens
 
 
 def _pages(job: Job, wishes: Wishes, room: float, is_lavish: bool) -> int | None:

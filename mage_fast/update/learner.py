@@ -68,7 +68,7 @@ class Learner:
     def update(self, rows: Sequence[CreditedRow], iteration: int) -> UpdateStats:
         lr = self._settings.lr * self._decay(iteration)
         steps, norms = [], []
-        with self.optimiser.at_hand():
+        with self.optimiser.state.at_hand():
             for step_rows in self._split_by_groups(rows, iteration):
                 if step := self.backward(step_rows, iteration):
                     steps.append(step)
