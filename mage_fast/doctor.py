@@ -72,12 +72,13 @@ def _check_kernels(workload: "Workload") -> bool:
         backend: [name for name in CHECKS if any(getattr(k, name) == backend for k in BY_BACKEND.values())]
         for backend in ("native", "triton", "cuda")
     } | {library: ["tree_attention"] for library in get_args(Library)}
+    offered["triton"].append("sampling")  # without nvcc
     all_passed = True
     for backend, operations in offered.items():
         if obstacle := why_absent(backend, workload):
             say(f"{backend:<14}not available: {obstacle}")
             continue
-        for operation in (each for each in operations if serves(each, workload)):
+        for operation in (each for each in operations if serves(each, backend, workload)):
             passed, detail = checked(operation, backend, workload)
             say(f"{backend:<14}{operation.replace('_', ' '):<18}{'ok' if passed else 'FAILED':<8}{detail}")
             all_passed &= passed

@@ -26,5 +26,5 @@ class Kernels(NamedTuple):
 BY_BACKEND = {
     "reference": Kernels(),
     "native": Kernels("native", "native", "native", "native", "native", "native"),
-    "triton": Kernels("triton", "triton", "triton", "cuda", "cuda"),
+    "triton": Kernels("triton", "triton", "triton", "cuda", "cuda", "triton"),
 }

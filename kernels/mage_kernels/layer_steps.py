@@ -1,4 +1,4 @@
-"""The steps of a layer between its matrix products, on a CPU, forward and backward."""
+"""The steps of a layer between its matrix products, forward and backward."""
 
 from typing import Any
 
@@ -9,15 +9,63 @@ from torch.autograd.function import once_differentiable
 
 from mage_kernels import native
 from mage_kernels.backend import Backend
+from mage_kernels.logits import widened
 
 _ROWS_PER_SUM = 128  # fixed, so that the weight's gradient does not depend on the threads
 
 
 def rms_norm(x: Tensor, weight: Tensor, epsilon: float, backend: Backend) -> Tensor:
-    """Over the last dimension."""
+    """Over the last dimension. C++ or the reference."""
     if backend == "reference":
         return F.rms_norm(x, weight.shape, weight, epsilon)
     return _RmsNorm.apply(_as_matrix(x), weight, epsilon).view(x.shape)
+
+
+def add_norm(
+    residual: Tensor,
+    update: Tensor | None,
+    weight: Tensor,
+    epsilon: float,
+    dtype: torch.dtype,
+    backend: Backend,
+) -> tuple[Tensor, Tensor]:
+    """[tokens, width]: the sum, and its RMS norm in `dtype`. Triton or the reference."""
+    if residual.shape[1:] != weight.shape or (update is not None and update.shape != residual.shape):
+        raise ValueError(f"a norm of {len(weight)} needs a residual and an update of that width")
+    if backend == "reference":
+        summed = residual if update is None else residual + update
+        return summed, F.rms_norm(summed, weight.shape, weight, epsilon).to(dtype)
+    from mage_kernels.gpu.layer_steps import AddNorm
+
+    return AddNorm.apply(residual, update, weight.contiguous(), float(epsilon), dtype)
+
+
+def norm_rotate(
+    query: Tensor,  # [tokens, heads, dim]
+    key: Tensor,
+    norms: tuple[Tensor, Tensor, float] | None,  # a weight for each of those, and the epsilon
+    cos: Tensor,  # [tokens, dim]
+    sin: Tensor,
+    backend: Backend,
+) -> tuple[Tensor, Tensor]:
+    """Each head's RMS norm, and then its rotary position. Triton or the reference."""
+    *weights, epsilon = norms or (None, None, 0.0)
+    tokens, _, dim = query.shape
+    if dim % 2 or {cos.shape, sin.shape, key.shape[::2]} != {(tokens, dim)}:
+        raise ValueError(f"queries of {tuple(query.shape)} need keys and angles to match, and an even size")
+    if any(weight is not None and weight.shape != (dim,) for weight in weights):
+        raise ValueError(f"the norms must be over a head's {dim} numbers")
+    if backend == "triton":
+        from mage_kernels.gpu.layer_steps import NormRotate
+
+        return NormRotate.apply(query, key, *weights, float(epsilon), cos, sin)
+
+    def turned(heads: Tensor, weight: Tensor | None) -> Tensor:
+        x = widened(heads) if weight is None else F.rms_norm(widened(heads), (dim,), weight, epsilon)
+        first, second = x.chunk(2, -1)
+        return (x * cos[:, None] + torch.cat([-second, first], -1) * sin[:, None]).to(heads.dtype)
+
+    return turned(query, weights[0]), turned(key, weights[1])
 
 
 def gate_silu(gate: Tensor, up: Tensor, backend: Backend) -> Tensor:
@@ -25,6 +73,10 @@ def gate_silu(gate: Tensor, up: Tensor, backend: Backend) -> Tensor:
         return F.silu(gate) * up
     if gate.shape != up.shape:
         raise ValueError(f"expected the same shape, got {tuple(gate.shape)} and {tuple(up.shape)}")
+    if backend == "triton":
+        from mage_kernels.gpu.layer_steps import GateSilu
+
+        return GateSilu.apply(_as_matrix(gate), _as_matrix(up)).view(gate.shape)
     return _GateSilu.apply(_as_matrix(gate), _as_matrix(up)).view(gate.shape)
 
 

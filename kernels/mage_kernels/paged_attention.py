@@ -48,6 +48,18 @@ class PageTables:
         )
 
 
+def write_pages(
+    key: Tensor, value: Tensor, key_pages: Tensor, value_pages: Tensor, pages: Tensor, backend: Backend
+) -> None:
+    """Puts each new token's key and value into its page."""
+    if backend == "triton":
+        from mage_kernels.gpu.paged_attention import triton_write_pages
+
+        return triton_write_pages(key, value, key_pages, value_pages, pages)
+    key_pages.index_copy_(0, pages, key.to(key_pages.dtype))
+    value_pages.index_copy_(0, pages, value.to(value_pages.dtype))
+
+
 def paged_attention(
     query: Tensor,  # [new tokens, heads, dim]
     key_pages: Tensor,  # [pages, key heads, dim], with the new tokens' keys already in it

@@ -32,6 +32,12 @@ def sample(
     if backend == "reference":
         return reference_sample(logits, keys, transform, column_ids)
     logits = native.with_contiguous_rows(logits)
+    if backend == "triton":
+        from mage_kernels.gpu.sampling import triton_sample
+
+        native.check_vector(keys, torch.int64, count)
+        native.check_vector(column_ids, torch.int64, columns)
+        return triton_sample(logits, keys, transform, column_ids)
     tokens, logp = logits.new_empty(count, dtype=torch.int64), logits.new_empty(count, dtype=torch.float32)
     if backend == "cuda":
         native.check_vector(keys, torch.int64, count)

@@ -37,12 +37,15 @@ def choose_kernels(backend: str, attention: str, workload: Workload) -> KernelCh
         warnings.append(f"running on the slower reference kernels: {obstacle}")
     chosen: dict[str, Any] = {}
     for operation in CHECKS:
-        best = getattr(BY_BACKEND[family], operation) if serves(operation, workload) else "reference"
+        best = getattr(BY_BACKEND[family], operation)
+        best = best if serves(operation, best, workload) else "reference"
         candidates, named = [best], None if backend == "auto" else f"--backend {backend}"
         if operation == "tree_attention" and attention != "auto":
             candidates, named = [attention], f"--attention {attention}"
         elif operation == "tree_attention" and not named:
             candidates.append("varlen")
+        elif (operation, best) == ("sampling", "cuda"):  # which needs nvcc
+            candidates.append("triton")
         chosen[operation], failures = _first_sound(operation, candidates, workload)
         if failures and named:
             raise BackendUnavailableError(f"{named} cannot run: {failures[0]}")
@@ -63,15 +66,15 @@ def describe(kernels: Kernels, device: torch.device) -> str:
     others: dict[str, list[str]] = {}
     for operation in CHECKS:
         backend = getattr(kernels, operation)
-        if backend != kernels.head and (operation != "layers" or "native" in kernels):
+        if backend != kernels.head:
             others.setdefault(backend, []).append(operation.replace("_", " "))
     exceptions = "".join(f"; {backend} for {', '.join(names)}" for backend, names in others.items())
     return f"{kernels.head} ({', '.join(details)}){exceptions}"
 
 
-def serves(operation: str, workload: Workload) -> bool:
-    """In 16 bits a model's own layers run, on torch's products."""
-    return operation != "layers" or workload.dtype == torch.float32
+def serves(operation: str, backend: str, workload: Workload) -> bool:
+    """The C++ layers take fp32 only."""
+    return (operation, backend) != ("layers", "native") or workload.dtype == torch.float32
 
 
 def why_absent(backend: str, workload: Workload) -> str | None:

@@ -3,7 +3,7 @@
 A GPU kernel is compiled for its shapes and switches, so each check covers the variants that a run will use.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import product
 from typing import NamedTuple
@@ -15,9 +15,9 @@ from mage_kernels.attention import AttentionShape, Scoring
 from mage_kernels.backend import Backend
 from mage_kernels.group_normalise import group_normalise
 from mage_kernels.head import Head, Objective, Targets, head_loss, token_logprobs
-from mage_kernels.layer_steps import gate_silu, rms_norm
+from mage_kernels.layer_steps import add_norm, gate_silu, norm_rotate, rms_norm
 from mage_kernels.logits import LogitTransform
-from mage_kernels.paged_attention import PageTables, paged_attention
+from mage_kernels.paged_attention import PageTables, paged_attention, write_pages
 from mage_kernels.product import linear
 from mage_kernels.sampling import sample
 from mage_kernels.transfer import CPU
@@ -36,6 +36,7 @@ class Workload:
     dtype: torch.dtype = torch.float32
     attention: frozenset[AttentionShape] = frozenset({AttentionShape(2, 1, 64, 64, Scoring(0.125, 0.0, 60))})
     caps_logits: bool = False
+    width: int = 72  # of the residual stream
 
 
 class CheckResult(NamedTuple):
@@ -44,7 +45,7 @@ class CheckResult(NamedTuple):
 
 
 def check_kernel(operation: str, backend: Backend, workload: Workload) -> CheckResult:
-    run = CHECKS[operation]
+    run = _gpu_layers if (operation, backend) == ("layers", "triton") else CHECKS[operation]
     with torch.enable_grad():
         expected = list(run(_Inputs(workload, CPU, torch.float64), "reference"))
         try:
@@ -134,6 +135,9 @@ def _paged_attention(inputs: _Inputs, backend: Backend) -> Iterator[Tensor]:
         query, key_pages, value_pages = inputs.heads(sum(counts), 130, shape)
         if backend == "native":
             key_pages, value_pages = key_pages.float(), value_pages.float()
+        _, key, value = inputs.heads(1, 2, shape)
+        write_pages(key, value, key_pages, value_pages, torch.tensor([7, 0], device=inputs.device), backend)
+        yield from (key_pages, value_pages)
         yield paged_attention(query, key_pages, value_pages, tables, shape.scoring, backend)
 
 
@@ -156,6 +160,32 @@ def _layers(inputs: _Inputs, backend: Backend) -> Iterator[Tensor]:
     ]
     out = gate_silu(linear(rms_norm(x, scale, 0.1, backend), weight, None, backend), up, backend)
     yield from (out, *torch.autograd.grad(out, leaves, inputs.normal(150, 70)))
+
+
+def _gpu_layers(inputs: _Inputs, backend: Backend) -> Iterator[Tensor]:
+    tokens, width, wide = 11, inputs.workload.width, torch.promote_types(inputs.dtype, torch.float32)
+
+    def leaf(*shape: int, dtype: torch.dtype = inputs.dtype) -> Tensor:
+        return inputs.normal(*shape).to(dtype).requires_grad_()
+
+    def with_gradients(outs: Sequence[Tensor], *given: Tensor | None) -> Iterator[Tensor]:
+        leaves = [each for each in given if each is not None and each.requires_grad]
+        yield from (*outs, *torch.autograd.grad(outs, leaves, [inputs.normal(*e.shape).to(e) for e in outs]))
+
+    for has_update, is_trained in product((False, True), repeat=2):
+        residual, update = leaf(tokens, width, dtype=wide), leaf(tokens, width) if has_update else None
+        weight = leaf(width, dtype=wide).requires_grad_(is_trained)
+        outs = add_norm(residual, update, weight, 0.1, inputs.dtype, backend)
+        yield from with_gradients(outs, residual, update, weight)
+    for shape, is_trained in product(inputs.attention(), (None, False, True)):  # None: no norms
+        dim = shape.key_dim - shape.key_dim % 2
+        query, key = leaf(3, shape.heads, dim), leaf(3, shape.key_heads, dim)
+        scales = [leaf(dim, dtype=wide).requires_grad_(bool(is_trained)) for _ in range(2)]
+        norms = None if is_trained is None else (scales[0], scales[1], 0.1)
+        outs = norm_rotate(query, key, norms, *inputs.normal(2, 3, dim).to(wide).unbind(), backend)
+        yield from with_gradients(outs, query, key, *scales)
+    both = leaf(3, 2 * 1040)
+    yield from with_gradients([gate_silu(*both.chunk(2, 1), backend)], both)
 
 
 CHECKS: dict[str, Callable[[_Inputs, Backend], Iterator[Tensor]]] = {

@@ -207,14 +207,16 @@ class Job:
     def _kept_by_layer(self) -> float:
         """For each token, until the layer's backward pass."""
         model, layer, size = self.model, self.model.layer, self.itemsize
-        is_fused = self.kernels == "native" and size == FP32 and layer.is_llama_style
-        norms = FP32 * (layer.norms + layer.head_norms)
+        is_fused = layer.is_llama_style and (
+            self.kernels == "triton" or (self.kernels, size) == ("native", FP32)
+        )
+        norms = FP32 * layer.norms + (size if is_fused else FP32) * layer.head_norms
         if self._trains_all and not is_fused:  # they keep what their weight multiplies
             norms += FP32 * layer.norms + size * layer.head_norms
         attention = self._attention_itemsize * (2 * model.queries + model.keys_and_values)
-        # Attention's result is a linear layer's input too. In fp32 such layers share all their inputs.
+        # Attention's result is a linear layer's input too. Layers share an input, unless each casts it.
         inputs = size * (layer.linear_inputs - model.queries * (size == self._attention_itemsize))
-        if size == FP32 and layer.is_llama_style:
+        if is_fused or (size == FP32 and layer.is_llama_style):
             inputs -= size * 3 * model.width
         adapters = size * self.lora_rank * len(model.linear_layers) / model.depth
         mlp = size * (layer.inner if is_fused else layer.in_mlp)

@@ -60,7 +60,7 @@ def choose_policy_kernels(policy: Policy, settings: ModelSettings, warn: Callabl
     dtype = choose_dtype(settings.precision, policy.device)
     policy.kernels = Kernels(dtype=dtype)
     shapes = frozenset(probe_attention(policy))
-    workload = Workload(policy.device, dtype, shapes, caps_logits=bool(policy.transform.softcap))
+    workload = Workload(policy.device, dtype, shapes, bool(policy.transform.softcap), policy.head.in_features)
     with unavailable_as_mistake():
         policy.kernels, warnings = choose_kernels(settings.backend, settings.attention, workload)
     for warning in warnings:

@@ -1,35 +1,28 @@
-"""Moves the update's linear layers, and Llama-style norms and gated activations, onto our CPU kernels."""
+"""Moves the update's Llama-style layers onto our kernels, and on a CPU its other linear layers too."""
 
-import warnings
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from mage_fast.model.llama_layer import EachAlone, LlamaLayer, agrees, is_llama_style
+from mage_kernels.backend import Kernels
 from mage_kernels.layer_steps import gate_silu, rms_norm
 from mage_kernels.product import beats_torch, linear
 
-# By name, since a short probe cannot show what another family does only at far positions or large values.
-_KNOWN = {f"{family}DecoderLayer" for family in ("Llama", "Mistral", "Qwen2", "Qwen3")}
-_TOLERANCE = 1e-4
 
-
-def is_llama_style(layer: Any) -> bool:
-    return type(layer).__name__ in _KNOWN and layer.mlp.config.hidden_act == "silu"
-
-
-def agrees(module: nn.Module, fused: Tensor, stock: Tensor) -> bool:
-    """A later transformers may change what a known module does."""
-    if (fused - stock).abs().max() > _TOLERANCE * stock.abs().max():
-        name = type(module).__name__
-        warnings.warn(f"{name} differs from its fused form, so the slower stock one runs", stacklevel=2)
-        return False
-    return True
+def fuse_steps(decoder: nn.Module, kernels: Kernels) -> None:
+    if kernels.layers == "native":
+        _fuse_for_a_cpu(decoder)
+    elif kernels.layers == "triton":
+        for layer in decoder.modules():
+            if fused := LlamaLayer.of(layer, kernels, EachAlone):
+                layer.forward = fused
 
 
 @torch.no_grad()
-def fuse_steps(decoder: nn.Module) -> None:
+def _fuse_for_a_cpu(decoder: nn.Module) -> None:
     generator = torch.Generator().manual_seed(0)
     layer: Any
     for layer in filter(_is_worth_packing, decoder.modules()):

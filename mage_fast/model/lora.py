@@ -99,5 +99,14 @@ class Merged:
         return self._layer.base_layer.weight + adapters_change(self._layer)
 
 
+def factors(layer: Any) -> tuple[Tensor, Tensor, float]:
+    """The adapter adds scale * up @ down to its layer's weight: (down, up, scale)."""
+    return (
+        layer.lora_A[_ADAPTER].weight.detach(),
+        layer.lora_B[_ADAPTER].weight.detach(),
+        layer.scaling[_ADAPTER],
+    )
+
+
 def adapters_change(layer: Any) -> Tensor:
     return layer.get_delta_weight(_ADAPTER)

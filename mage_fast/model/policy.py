@@ -94,14 +94,16 @@ class Policy(nn.Module):
     @contextmanager
     def recomputing(self, count: int) -> Iterator[None]:
         """Gradient checkpointing of the first layers. transformers' own switch would turn dropout on."""
-        layers = self.layers[:count] if count else []
-        for layer in layers:
+        plain = {layer: vars(layer).get("forward") for layer in (self.layers[:count] if count else ())}
+        for layer in plain:
             layer.forward = partial(checkpoint, layer.forward, use_reentrant=False, preserve_rng_state=False)
         try:
             yield
         finally:
-            for layer in layers:
+            for layer, fused in plain.items():
                 del layer.forward
+                if fused is not None:
+                    layer.forward = fused
 
     def _head_inputs(self, tree: TokenTree, temperature: float) -> list[tuple[Tensor, Head, Targets]]:
         def attend(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from mage_fast.model.attention import Attend
-from mage_fast.model.fused_steps import agrees, is_llama_style
+from mage_fast.model.llama_layer import Probe, is_llama_style
 from mage_fast.model.lora import Merged, is_adapted
 from mage_kernels.attention import Scoring
 from mage_kernels.packed_layer import AfterAttention, BeforeAttention, Norm, Projection
@@ -52,18 +52,9 @@ def fuse(layer: Any) -> FusedLayer | None:
     """None unless the layer is of a known kind, and both versions agree on a random input."""
     if not is_llama_style(layer):
         return None
-    scorings = []
-
-    def mix(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
-        scorings.append(scoring)
-        return query + (key - 2 * value).repeat_interleave(query.shape[1] // key.shape[1], 1)
-
-    generator = torch.Generator().manual_seed(0)
-    hidden = torch.randn(1, 3, layer.self_attn.q_proj.in_features, generator=generator) / 100
-    angles = tuple(torch.randn(2, 1, 3, layer.self_attn.head_dim, generator=generator))
-    expected = layer(hidden, position_embeddings=angles, attend=mix)
-    fused = FusedLayer(layer, scorings[0])
-    return fused if agrees(layer, fused(hidden, position_embeddings=angles, attend=mix), expected) else None
+    probe = Probe(layer)
+    fused = FusedLayer(layer, probe.scoring)
+    return fused if probe.is_matched_by(fused) else None
 
 
 def _norm(module: Any) -> Norm:

@@ -19,7 +19,7 @@ from mage_fast.sampler.pages import PageTable, Step
 from mage_fast.settings.resolved import SamplerSettings
 from mage_kernels.attention import Scoring
 from mage_kernels.backend import Kernels
-from mage_kernels.paged_attention import paged_attention
+from mage_kernels.paged_attention import paged_attention, write_pages
 from mage_kernels.sampling import keep_likeliest, sample
 from mage_kernels.transfer import upload
 
@@ -71,8 +71,7 @@ def _forward(decoder: nn.Module, kernels: Kernels, cache: KeyValueCache, step: S
 
     def attend(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         key_pages, value_pages = next(layers)
-        key_pages.index_copy_(0, pages, key.to(key_pages.dtype))
-        value_pages.index_copy_(0, pages, value.to(value_pages.dtype))
+        write_pages(key, value, key_pages, value_pages, pages, kernels.paged_attention)
         return paged_attention(query, key_pages, value_pages, step.tables, scoring, kernels.paged_attention)
 
     hidden = run_decoder(decoder, ids, positions, attend, kernels.dtype)

@@ -5,13 +5,16 @@ All other weights are shared with the policy, so the sampler computes the functi
 
 import copy
 from collections.abc import Callable
+from itertools import pairwise
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from mage_fast.model.llama_layer import LlamaLayer
 from mage_fast.model.policy import Policy
 from mage_fast.sampler.fused_layer import FusedLayer, fuse
+from mage_fast.sampler.joined_layer import JoinedLayer, JoinedProducts
 from mage_kernels.packed_linear import PackedWeight, packing_pays
 
 _ALIGNMENT = 16  # cuBLAS keeps its fast kernels for outputs whose rows are aligned
@@ -23,9 +26,10 @@ class InferenceCopy:
         head, dtype = policy.head_over(None, temperature=1.0), policy.kernels.dtype
         self.decoder = policy.decoder
         self.logits: Callable[[Tensor], Tensor] = head.logits  # over the whole vocabulary
-        self._stand_ins: list[PackedLinear | CastLinear | FusedLayer] = []
+        self._stand_ins: list[PackedLinear | CastLinear | FusedLayer | JoinedLayer] = []
         packs = policy.kernels.layers == "native" and packing_pays()
-        if not packs and dtype == torch.float32:
+        joins = policy.kernels.layers == "triton"
+        if not packs and not joins and dtype == torch.float32:
             return
         replacements: dict[int, object] = {id(tensor): tensor for tensor in policy.decoder.parameters()}
 
@@ -37,10 +41,14 @@ class InferenceCopy:
             self._stand_ins.append(layer)
             return layer
 
+        def join(module: nn.Module) -> JoinedLayer | None:
+            layer = LlamaLayer.of(module, policy.kernels, JoinedProducts)
+            return None if layer is None else JoinedLayer(layer)
+
         def replace_within(module: nn.Module) -> None:
             if type(module) is nn.Linear:
                 replacements[id(module)] = linear(module.weight, module.bias, module.out_features)
-            elif packs and (fused := fuse(module)) is not None:
+            elif (fused := fuse(module) if packs else join(module) if joins else None) is not None:
                 self._stand_ins.append(fused)
                 replacements[id(module)] = fused
             else:
@@ -48,6 +56,9 @@ class InferenceCopy:
                     replace_within(child)
 
         replace_within(policy.decoder)
+        for layer, following in pairwise(replacements.get(id(each)) for each in policy.layers):
+            if isinstance(layer, JoinedLayer):
+                layer.hands_on_update = isinstance(following, JoinedLayer)
         self.decoder = copy.deepcopy(policy.decoder, replacements)
         self.logits = linear(policy.head.weight, head.bias, len(head.weight))
 

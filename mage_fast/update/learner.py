@@ -55,8 +55,7 @@ class Learner:
     ) -> None:
         self._policy, self._settings, self._loss = policy, settings, loss
         self._reflection_entropy_coef = reflection_entropy_coef
-        if policy.kernels.layers == "native":
-            fuse_steps(policy.decoder)
+        fuse_steps(policy.decoder, policy.kernels)
         self._reference_model = None
         if settings.kl_coef and not settings.lora_rank:
             with memory_for("the KL's reference model", "set --kl-coef 0, or --lora-rank"):

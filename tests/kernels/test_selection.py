@@ -86,7 +86,7 @@ def gpu_on_which(monkeypatch):
         ([], {}),
         (["triton tree_attention"], {"tree_attention": "varlen"}),
         (["triton tree_attention", "varlen tree_attention"], {"tree_attention": "reference"}),
-        (["triton head", "cuda sampling"], {"head": "reference", "sampling": "reference"}),
+        (["triton head", "cuda sampling"], {"head": "reference", "sampling": "triton"}),
     ],
 )
 def test_on_a_gpu_auto_takes_the_next_best_and_a_named_back_end_raises(gpu_on_which, failing, replaced):
@@ -99,9 +99,12 @@ def test_on_a_gpu_auto_takes_the_next_best_and_a_named_back_end_raises(gpu_on_wh
             choose_kernels("triton", "auto", GPU)
 
 
-def test_without_nvcc_a_gpu_samples_with_torch(gpu_on_which):
+def test_without_nvcc_a_gpu_samples_with_triton(gpu_on_which):
     gpu_on_which(absent=["cuda"])
-    assert choose_kernels("triton", "auto", GPU) == (Kernels(*["triton"] * 3, dtype=torch.bfloat16), [])
+    assert choose_kernels("triton", "auto", GPU) == (
+        Kernels(*["triton"] * 4, layers="triton", dtype=torch.bfloat16),
+        [],
+    )
 
 
 def test_an_attention_library_is_never_replaced(gpu_on_which):

@@ -14,6 +14,7 @@ pytestmark = pytest.mark.slow
 
 SHARED_MEMORY = {80: 99 * 1024, 90: 227 * 1024}  # for 80, what consumer cards of that generation allow
 TRAINING_ATTENTION = {"_forward", "_query_gradient", "_key_gradient"}
+LAYER_STEPS = {step + way for step in ("_add_norm", "_norm_rotate", "_gate") for way in ("", "_backward")}
 # query heads, key heads, head size, soft cap
 SHAPES = {"Qwen3-0.6B": "16 8 128 0", "Qwen3-4B": "32 8 128 0", "Gemma2-2B": "8 4 256 50"}
 
@@ -27,12 +28,9 @@ def compiled_kernels(capability, dtype, model):
     assert result.returncode == 0, result.stderr
     report = json.loads(result.stdout)
     assert len(set(report["compiled_so_far"])) == 1, "a new token count compiled a kernel"
-    assert {kernel["name"] for kernel in report["kernels"]} == {
-        *TRAINING_ATTENTION,
-        "_attend",
-        "_merge",
-        "_head_rows",
-    }
+    others = {"_attend", "_merge", "_write_pages", "_head_rows", "_sample"}
+    expected = TRAINING_ATTENTION | others | (LAYER_STEPS if dtype == "bfloat16" else set())
+    assert {kernel["name"] for kernel in report["kernels"]} == expected
     assert max(kernel["shared"] for kernel in report["kernels"]) <= SHARED_MEMORY[capability]
     return report["kernels"]
 

@@ -78,7 +78,8 @@ class Counting:
 
 def models(family="llama", **options):
     policy, original = policy_and_original(family, BACKEND, device=DEVICE, **options)
-    policy.kernels = policy.kernels._replace(layers="reference")  # a tape cannot see into it
+    if DEVICE.type == "cpu":
+        policy.kernels = policy.kernels._replace(layers="reference")  # a tape cannot see into it
     return policy, original
 
 

@@ -17,8 +17,10 @@ from kernel_inputs import output_and_gradients, random_heads
 from mage_kernels.attention import Scoring
 from mage_kernels.gpu.head import head_rows
 from mage_kernels.head import Objective
+from mage_kernels.layer_steps import add_norm, gate_silu, norm_rotate
 from mage_kernels.logits import LogitTransform
-from mage_kernels.paged_attention import PageTables, paged_attention
+from mage_kernels.paged_attention import PageTables, paged_attention, write_pages
+from mage_kernels.sampling import sample
 from mage_kernels.tree_layout import TreeLayout
 
 
@@ -42,6 +44,9 @@ def launch_everything(tokens, dtype, heads, key_heads, dim, softcap):
     output_and_gradients(inputs, TreeLayout.from_depths(range(tokens)), scoring, "triton", inputs[0])
     for counts in ([1] * tokens, [tokens]):
         paged_attention(*inputs, PageTables.build([range(tokens)] * len(counts), counts), scoring, "triton")
+    write_pages(*inputs[1:], *inputs[1:], torch.arange(tokens), "triton")
+    if dtype != torch.float32:
+        launch_layer_steps(tokens, dtype, inputs[0], inputs[1])
     term, transform = torch.zeros(tokens), LogitTransform(1.0, softcap, 1.0)
     objectives = (
         None,
@@ -51,10 +56,28 @@ def launch_everything(tokens, dtype, heads, key_heads, dim, softcap):
     )
     for columns in (151_669, tokens + 1):
         logits = torch.empty(tokens, columns + -columns % 16, dtype=dtype)[:, :columns]
+        sample(logits, term.long(), transform, "triton", None if columns > 1024 else torch.arange(columns))
         for objective in objectives:
             head_rows(
                 logits, transform, torch.arange(tokens + 1), term.long(), objective, torch.zeros(4, tokens)
             )
+
+
+def launch_layer_steps(tokens, dtype, query, key):
+    """At Qwen3-4B's width, and with the widest model's norm."""
+
+    def leaf(*shape, dtype=torch.float32):
+        return torch.zeros(shape, dtype=dtype, requires_grad=True)
+
+    dim, outs = query.shape[2], []
+    for width in (2560, 8192):
+        outs += add_norm(
+            leaf(tokens, width), leaf(tokens, width, dtype=dtype), leaf(width), 1e-6, dtype, "triton"
+        )
+    angles = torch.zeros(tokens, dim), torch.zeros(tokens, dim)
+    outs += norm_rotate(query.requires_grad_(), key, (leaf(dim), leaf(dim), 1e-6), *angles, "triton")
+    outs.append(gate_silu(*leaf(tokens, 2 * 9728, dtype=dtype).chunk(2, 1), "triton"))
+    torch.autograd.backward(outs, list(map(torch.zeros_like, outs)))
 
 
 def resources(kernel):

@@ -65,10 +65,10 @@ def policy_and_original(
     policy = checked_policy(model.to(device), vocabulary, max_context=256)
     policy.unrounded = {name: unrounded[w] for name, w in policy.named_parameters() if w in unrounded}
     policy.kernels = BY_BACKEND[backend]._replace(dtype=dtype)
-    if dtype != torch.float32:
+    if dtype != torch.float32 and backend == "native":
         policy.kernels = policy.kernels._replace(layers="reference")
     if why_absent(policy.kernels.sampling, Workload(policy.device)):
-        policy.kernels = policy.kernels._replace(sampling="reference")
+        policy.kernels = policy.kernels._replace(sampling="triton" if backend == "triton" else "reference")
     return policy, original
 
 

@@ -17,6 +17,7 @@ from mage_kernels.gpu.blocks import (
     MASKED,
     NO_WINDOW,
     attention_constants,
+    check_floats,
     fold_in_block,
     load_rows,
     needs_small_blocks,
@@ -24,11 +25,13 @@ from mage_kernels.gpu.blocks import (
     soft_cap,
     store_rows,
 )
+from mage_kernels.native import with_contiguous_rows
 from mage_kernels.paged_attention import PageTables
 from mage_kernels.transfer import upload
 
 _BUSY_PROGRAMS = 512  # about four for each of an H100's multiprocessors
 _MAX_SPLITS = 16
+_WRITE_BLOCK = 1024
 
 
 def triton_paged_attention(
@@ -68,6 +71,34 @@ def triton_paged_attention(
     widths = constants["VALUE_DIM"], constants["VALUE_WIDTH"]
     _merge[(tokens * heads,)](partial, log_sum_exp, splits, out, *widths, _MAX_SPLITS)
     return out
+
+
+def triton_write_pages(
+    key: Tensor, value: Tensor, key_pages: Tensor, value_pages: Tensor, pages: Tensor
+) -> None:
+    """In one launch, where torch takes two."""
+    check_floats(key, value, key_pages, value_pages)
+    for new, pool in ((key, key_pages), (value, value_pages)):
+        if new.shape != (len(pages), *pool.shape[1:]) or not pool.is_contiguous():
+            raise ValueError(f"{tuple(new.shape)} cannot fill {len(pages)} pages of {tuple(pool.shape)}")
+    key, value = (with_contiguous_rows(each.flatten(1)) for each in (key, value))
+    widths = key.shape[1], value.shape[1]
+    _write_pages[len(pages), triton.cdiv(max(widths), _WRITE_BLOCK)](
+        *(key, value, key.stride(0), value.stride(0), key_pages, value_pages, pages.contiguous()),
+        *(*widths, _WRITE_BLOCK),
+    )
+
+
+@triton.jit(do_not_specialize_on_alignment=["pages"])
+def _write_pages(
+    keys, values, key_stride, value_stride, key_pages, value_pages, pages,
+    KEYS: tl.constexpr, VALUES: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    token, at = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    page = tl.load(pages + token).to(tl.int64)
+    tl.store(key_pages + page * KEYS + at, tl.load(keys + token * key_stride + at, at < KEYS), at < KEYS)
+    value = tl.load(values + token * value_stride + at, at < VALUES)
+    tl.store(value_pages + page * VALUES + at, value, at < VALUES)
 
 
 def _tiles(tables: PageTables, group: int, lanes: int) -> Tensor:

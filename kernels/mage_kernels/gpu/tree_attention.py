@@ -41,7 +41,7 @@ class Tiling(NamedTuple):
 # 64 rows: queries in the first two kernels, keys in the third.
 _FORWARD = Tiling(64, 32, 4, 2)
 _QUERY_GRADIENT = Tiling(128, 32, 8, 2)
-_KEY_GRADIENT = Tiling(32, 64, 8, 2)
+_KEY_GRADIENT = Tiling(32, 128, 8, 3)
 _SMALL = Tiling(16, 16, 4, 1)
 
 
