@@ -20,10 +20,17 @@ set(MAGE_INSTRUCTION_SETS portable CACHE STRING "Any of portable, avx2 and avx51
 set(flags_portable -DMAGE_LANES=4) # SSE2 or NEON
 set(flags_avx2 -DMAGE_LANES=8 -mavx2 -mfma)
 set(flags_avx512 -DMAGE_LANES=16 -mavx512f -mavx512dq -mavx512vl -mavx512bw -mfma)
+# Only code that asks for these instructions gets them, and it runs only where the processor has them.
+include(CheckCXXCompilerFlag)
+check_cxx_compiler_flag(-mamx-bf16 KNOWS_BF16)
+if(KNOWS_BF16)
+  list(APPEND flags_avx512 -DMAGE_BF16 -mavx512bf16 -mamx-tile -mamx-bf16)
+endif()
 
 foreach(name IN LISTS MAGE_INSTRUCTION_SETS)
   set(module _cpu_${name})
   pybind11_add_module(${module} NO_EXTRAS
+    csrc/bf16_product.cpp
     csrc/bindings.cpp
     csrc/group_normalise.cpp
     csrc/head.cpp

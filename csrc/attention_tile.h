@@ -14,7 +14,7 @@
 namespace mage {
 
 constexpr int64_t kTileLanes = 64;
-constexpr int64_t kKeyBlock = 8 * kBlockRows;  // with the queries, a block's scores fit in L1
+constexpr int64_t kKeyBlock = 48;  // with the queries, a block's scores fit in L1
 
 // Stored at `row`, and seen by the queries whose index is in [first, end).
 struct VisibleKey {

@@ -24,6 +24,12 @@ struct Argument<T*> {
   static T* read(uintptr_t address) { return reinterpret_cast<T*>(address); }
 };
 
+template <>
+struct Argument<Arithmetic> {
+  using Wire = int;
+  static Arithmetic read(int number) { return Arithmetic(number); }
+};
+
 template <class Struct, class... Fields>
 struct StructArgument {
   using Wire = std::tuple<typename Argument<Fields>::Wire...>;
@@ -41,7 +47,13 @@ struct Argument<Strided> : StructArgument<Strided, const float*, int64_t, int64_
 template <>
 struct Argument<Norm> : StructArgument<Norm, const float*, float> {};
 template <>
-struct Argument<PackedLinear> : StructArgument<PackedLinear, const float*, const float*, int64_t> {};
+struct Argument<Source> : StructArgument<Source, const void*, int64_t, int64_t, bool> {};
+template <>
+struct Argument<PackedWeight> : StructArgument<PackedWeight, void*, int64_t, Arithmetic> {};
+template <>
+struct Argument<PackedLinear> : StructArgument<PackedLinear, PackedWeight, const float*, PackedWeight, PackedWeight> {};
+template <>
+struct Argument<Branch> : StructArgument<Branch, PackedLinear, Norm, float> {};
 template <>
 struct Argument<Scoring> : StructArgument<Scoring, float, float, int64_t> {};
 template <>
@@ -71,11 +83,16 @@ PYBIND11_MODULE(MAGE_MODULE, module) {
   mage::bind(module, "packed_linear", mage::packed_linear);
   mage::bind(module, "product", mage::product);
   mage::bind(module, "rms_norm", mage::rms_norm);
-  mage::bind(module, "gate_silu", mage::gate_silu);
+  mage::bind(module, "rotate", mage::rotate);
+  mage::bind(module, "gated", mage::gated);
   mage::bind(module, "rms_norm_backward", mage::rms_norm_backward);
-  mage::bind(module, "gate_silu_backward", mage::gate_silu_backward);
+  mage::bind(module, "gated_backward", mage::gated_backward);
   mage::bind(module, "before_attention", mage::before_attention);
   mage::bind(module, "after_attention", mage::after_attention);
+#ifdef MAGE_BF16
+  mage::bind(module, "rounded_product", mage::rounded_product);
+#endif
+  module.def("best_bf16_arithmetic", [] { return int(mage::best_bf16_arithmetic()); });
   module.attr("PANEL") = mage::kPanel;
 #ifdef _OPENMP
   module.attr("THREADED") = true;

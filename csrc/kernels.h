@@ -31,6 +31,21 @@ struct Strided {
   }
 };
 
+// The same, in fp32 or bf16.
+struct Source {
+  const void* data;
+  int64_t row_stride, column_stride;
+  bool is_bf16;
+  Source from(int64_t row, int64_t column) const {
+    const int64_t bytes = (row * row_stride + column * column_stride) * (is_bf16 ? 2 : 4);
+    return {static_cast<const char*>(data) + bytes, row_stride, column_stride, is_bf16};
+  }
+  Source transposed() const { return {data, column_stride, row_stride, is_bf16}; }
+};
+
+// How a product multiplies. All but the first are for bf16, from the slowest to the fastest.
+enum Arithmetic : int { kFp32, kWidened, kAvx512Bf16, kAmx };
+
 // 0 turns the soft cap or the window off.
 struct Scoring {
   float scale, softcap;
@@ -52,9 +67,24 @@ struct Norm {
   float epsilon;
 };
 
-struct PackedLinear {
-  const float *panels, *bias;
+struct PackedWeight {
+  void* panels;
   int64_t outputs;
+  Arithmetic how;
+};
+
+// An adapter adds its `up` of its `down` of the input. Without one, they have no outputs.
+struct PackedLinear {
+  PackedWeight weight;
+  const float* bias;
+  PackedWeight down, up;
+};
+
+// What attention or the MLP adds to the residual stream: a projection, then its norm, times the multiplier.
+struct Branch {
+  PackedLinear projection;
+  Norm norm;
+  float multiplier;
 };
 
 // Row r owns entries [entry_start[r], entry_start[r + 1]). Without `advantage` only logp and entropy
@@ -86,29 +116,34 @@ void paged_attention(Heads query, Heads key_pages, Heads value_pages, int64_t se
 void group_normalise(const double* values, const int64_t* group, int64_t count, int64_t groups,
                      bool divide_by_std, double epsilon, double* out);
 
-// packed is [ceil(outputs / panel), inputs, panel].
-void pack_weight(const float* weight, int64_t output_stride, int64_t input_stride, int64_t outputs,
-                 int64_t inputs, float* packed);
-void packed_linear(Matrix input, const float* packed, Matrix out, bool accumulate);
+// The panels are [ceil(outputs / panel), inputs, panel] in fp32, and as bf16_product.cpp says in bf16.
+void pack_weight(Source weight, int64_t inputs, PackedWeight packed);
+void packed_linear(Matrix input, PackedWeight weight, Matrix out, bool accumulate);
 // out (+)= left[rows, depth] right[depth, columns], packing both as it goes. The depth is at least 1.
-void product(Strided left, Strided right, int64_t depth, Matrix out, bool accumulate);
+void product(Strided left, Source right, int64_t depth, Matrix out, bool accumulate);
+
+Arithmetic best_bf16_arithmetic();
+void pack_pairs(Source weight, int64_t outputs, int64_t inputs, uint32_t* packed, Arithmetic how);
+void multiply_pairs(Matrix input, const uint32_t* packed, Matrix out, bool accumulate, Arithmetic how);
+// As `product`, with both sides rounded for the processor's bf16 instructions. Each has a stride of 1.
+void rounded_product(Source left, Source right, int64_t depth, Matrix out, bool accumulate, Arithmetic how);
 
 // `out` may be `input`.
 void rms_norm(Heads input, int64_t tokens, const float* weight, float epsilon, Heads out);
-// In place. Dimension d turns with d + dim / 2, by the angle of its token.
-void rotate(Heads heads, Matrix cos, Matrix sin);
+// Dimension d turns with d + cos.columns / 2, by the angle of its token. `out` may be `heads`.
+void rotate(Heads heads, Matrix cos, Matrix sin, Heads out);
 // grad_weight is zeroed and has a row for each run of tokens, for the caller to sum.
 void rms_norm_backward(Matrix input, const float* weight, float epsilon, Matrix grad_out,
                        Matrix grad_input, Matrix grad_weight);
-// out = silu(gate) * up, and may be `gate`.
-void gate_silu(Matrix gate, Matrix up, Matrix out);
-void gate_silu_backward(Matrix gate, Matrix up, Matrix grad_out, Matrix grad_gate, Matrix grad_up);
+// out = activation(gate) * up, and may be `gate`. The activation is SiLU, or GELU in its tanh form.
+void gated(Matrix gate, Matrix up, bool is_gelu, Matrix out);
+void gated_backward(Matrix gate, Matrix up, bool is_gelu, Matrix grad_out, Matrix grad_gate, Matrix grad_up);
 
 // `heads` gets each token's query heads, key heads and value heads, in that order.
 void before_attention(Matrix residual, Norm norm, PackedLinear into_heads, int64_t query_heads,
                       int64_t key_heads, Norm query_norm, Norm key_norm, Matrix cos, Matrix sin, Heads heads);
 // Adds to `residual`. The outputs of `into_mlp` are the gates, then what they multiply.
-void after_attention(Matrix attended, PackedLinear from_heads, Norm norm, PackedLinear into_mlp,
-                     PackedLinear from_mlp, Matrix residual);
+void after_attention(Matrix attended, Branch from_heads, Norm norm, PackedLinear into_mlp, bool is_gelu,
+                     Branch from_mlp, Matrix residual);
 
 }  // namespace mage

@@ -26,6 +26,11 @@ Floats sigmoid(Floats x) {
   return (x > 0.0f ? splat(1.0f) : e) / (1.0f + e);
 }
 
+// SiLU is x * sigmoid(x), and GELU's tanh form is x * sigmoid(kLinear * x + kCubic * x^3).
+constexpr float kLinear = 1.5957691216f, kCubic = 0.044715f * kLinear;
+
+Floats opening(Floats x, bool is_gelu) { return sigmoid(is_gelu ? x * (kLinear + kCubic * x * x) : x); }
+
 }  // namespace
 
 void rms_norm(Heads input, int64_t tokens, const float* weight, float epsilon, Heads out) {
@@ -60,42 +65,45 @@ void rms_norm_backward(Matrix input, const float* weight, float epsilon, Matrix 
   }
 }
 
-void rotate(Heads heads, Matrix cos, Matrix sin) {
-  const int64_t half = heads.dim / 2;
+void rotate(Heads heads, Matrix cos, Matrix sin, Heads out) {
+  const int64_t half = cos.columns / 2;
 #pragma omp parallel for if (cos.rows * heads.heads * heads.dim > kWorthThreads)
   for (int64_t token = 0; token < cos.rows; ++token) {
     const float *c = cos.row(token), *s = sin.row(token);
     for (int64_t head = 0; head < heads.heads; ++head) {
-      float* x = heads.at(token, head);
+      const float* x = heads.at(token, head);
+      float* y = out.at(token, head);
 #pragma omp simd
       for (int64_t d = 0; d < half; ++d) {
         const float first = x[d], second = x[d + half];
-        x[d] = first * c[d] - second * s[d];
-        x[d + half] = second * c[d + half] + first * s[d + half];
+        y[d] = first * c[d] - second * s[d];
+        y[d + half] = second * c[d + half] + first * s[d + half];
       }
+      for (int64_t d = 2 * half; d < heads.dim; ++d) y[d] = x[d];
     }
   }
 }
 
-void gate_silu(Matrix gate, Matrix up, Matrix out) {
+void gated(Matrix gate, Matrix up, bool is_gelu, Matrix out) {
 #pragma omp parallel for if (gate.rows * gate.columns > kWorthThreads)
   for (int64_t r = 0; r < gate.rows; ++r) {
     for (int64_t i = 0; i < gate.columns; i += kLanes) {
       const int64_t left = gate.columns - i;
       const Floats x = load_up_to(gate.row(r) + i, left);
-      store_up_to(out.row(r) + i, x * sigmoid(x) * load_up_to(up.row(r) + i, left), left);
+      store_up_to(out.row(r) + i, x * opening(x, is_gelu) * load_up_to(up.row(r) + i, left), left);
     }
   }
 }
 
-void gate_silu_backward(Matrix gate, Matrix up, Matrix grad_out, Matrix grad_gate, Matrix grad_up) {
+void gated_backward(Matrix gate, Matrix up, bool is_gelu, Matrix grad_out, Matrix grad_gate, Matrix grad_up) {
 #pragma omp parallel for if (gate.rows * gate.columns > kWorthThreads)
   for (int64_t r = 0; r < gate.rows; ++r) {
     for (int64_t i = 0; i < gate.columns; i += kLanes) {
       const int64_t left = gate.columns - i;
-      const Floats x = load_up_to(gate.row(r) + i, left), s = sigmoid(x);
+      const Floats x = load_up_to(gate.row(r) + i, left), s = opening(x, is_gelu);
+      const Floats pull = is_gelu ? x * (kLinear + 3 * kCubic * x * x) : x;
       const Floats g = load_up_to(grad_out.row(r) + i, left) * s;
-      store_up_to(grad_gate.row(r) + i, g * load_up_to(up.row(r) + i, left) * (1.0f + x * (1.0f - s)), left);
+      store_up_to(grad_gate.row(r) + i, g * load_up_to(up.row(r) + i, left) * (1.0f + pull * (1.0f - s)), left);
       store_up_to(grad_up.row(r) + i, g * x, left);
     }
   }

@@ -8,7 +8,7 @@
 namespace mage {
 namespace {
 
-constexpr int64_t kRows = 12 * kBlockRows;  // these inputs stay in L2 while the panels stream past
+constexpr int64_t kRows = 72;  // these inputs stay in L2 while the panels stream past
 constexpr int64_t kDepth = 768, kColumns = 1536;  // of the part of a product's right side that is packed at once
 
 // `inputs` starts at `row`.
@@ -53,35 +53,53 @@ void multiply_strided(Strided left, int64_t depth, const float* packed, Matrix o
   }
 }
 
-}  // namespace
+float widened(float number) { return number; }
 
-void pack_weight(const float* weight, int64_t output_stride, int64_t input_stride, int64_t outputs,
-                 int64_t inputs, float* packed) {
+float widened(uint16_t bf16) {
+  const uint32_t bits = uint32_t(bf16) << 16;
+  return load<float>(&bits);
+}
+
+template <class Number>
+void pack_floats(Source weight, int64_t outputs, int64_t inputs, float* packed) {
+  const Number* numbers = static_cast<const Number*>(weight.data);
 #pragma omp parallel for schedule(static)
   for (int64_t first = 0; first < outputs; first += kPanel) {
     float* panel = packed + first * inputs;
     const int64_t width = std::min<int64_t>(kPanel, outputs - first);
     for (int64_t k = 0; k < inputs; ++k)
       for (int64_t j = 0; j < kPanel; ++j)
-        panel[k * kPanel + j] = j < width ? weight[(first + j) * output_stride + k * input_stride] : 0;
+        panel[k * kPanel + j] = j < width ? widened(numbers[(first + j) * weight.row_stride + k * weight.column_stride]) : 0;
   }
 }
 
-void packed_linear(Matrix input, const float* packed, Matrix out, bool accumulate) {
+}  // namespace
+
+void pack_weight(Source weight, int64_t inputs, PackedWeight packed) {
+  if (packed.how != kFp32)
+    return pack_pairs(weight, packed.outputs, inputs, static_cast<uint32_t*>(packed.panels), packed.how);
+  const auto pack = weight.is_bf16 ? pack_floats<uint16_t> : pack_floats<float>;
+  pack(weight, packed.outputs, inputs, static_cast<float*>(packed.panels));
+}
+
+void packed_linear(Matrix input, PackedWeight weight, Matrix out, bool accumulate) {
+  if (weight.how != kFp32)
+    return multiply_pairs(input, static_cast<const uint32_t*>(weight.panels), out, accumulate, weight.how);
+  const float* packed = static_cast<const float*>(weight.panels);
 #pragma omp parallel for collapse(2) schedule(static)
   for (int64_t row = 0; row < input.rows; row += kRows)
     for (int64_t first = 0; first < out.columns; first += kPanel)
       multiply_panel({input.row(row), input.stride, 1}, input.columns, packed, out, accumulate, row, first);
 }
 
-void product(Strided left, Strided right, int64_t depth, Matrix out, bool accumulate) {
+void product(Strided left, Source right, int64_t depth, Matrix out, bool accumulate) {
   const int64_t step = ceil_div(depth, ceil_div(depth, kDepth));
   const std::unique_ptr<float[]> packed(new float[step * (std::min(out.columns, kColumns) + kPanel)]);
   for (int64_t first = 0; first < out.columns; first += kColumns) {
     const Matrix part{out.data + first, out.stride, out.rows, std::min(kColumns, out.columns - first)};
     for (int64_t k = 0; k < depth; k += step) {
       const int64_t deep = std::min(step, depth - k);
-      pack_weight(right.from(k, first).data, right.column_stride, right.row_stride, part.columns, deep, packed.get());
+      pack_weight(right.from(k, first).transposed(), deep, {packed.get(), part.columns, kFp32});
       multiply_strided(left.from(0, k), deep, packed.get(), part, accumulate || k > 0);
     }
   }

@@ -18,6 +18,16 @@ class Kernels(NamedTuple):
     dtype: torch.dtype = torch.float32  # of the matrix products' inputs; sums are fp32
 
     @property
+    def activation_dtype(self) -> torch.dtype:
+        """Between products. The C++ layers round as they multiply, so for them that is fp32."""
+        return torch.float32 if self.layers == "native" else self.dtype
+
+    @property
+    def head_dtype(self) -> torch.dtype:
+        """Of the head's inputs. Its logits are fp32, which torch on a CPU can make only from fp32."""
+        return torch.float32 if self.head == "native" != self.layers else self.dtype
+
+    @property
     def cache_dtype(self) -> torch.dtype:
         """The C++ kernels read fp32 only. Other 16-bit inputs are widened for each call."""
         return torch.float32 if self.paged_attention == "native" else self.dtype

@@ -1,13 +1,26 @@
 """Loads the C++ module that suits this CPU, and turns tensors into its checked arguments."""
 
+import ctypes
+import enum
 import functools
 import importlib
+import mmap
+from collections.abc import Sequence
 from types import ModuleType
 
 import torch  # before the extension, so that both use torch's OpenMP threads
 from torch import Tensor
 
 _MODULE_BY_CAPABILITY = {"AVX512": "avx512", "AVX2": "avx2"}
+
+
+class Arithmetic(enum.IntEnum):
+    """How a product multiplies. All but the first are for bf16, from the slowest to the fastest."""
+
+    FP32 = 0
+    WIDENED = 1
+    AVX512_BF16 = 2
+    AMX = 3
 
 
 def instruction_set() -> str:
@@ -18,6 +31,25 @@ def instruction_set() -> str:
 @functools.cache
 def module() -> ModuleType:
     return importlib.import_module(f"mage_kernels._cpu_{instruction_set()}")
+
+
+@functools.cache
+def bf16_arithmetic() -> Arithmetic:
+    """The fastest that this processor has, and that the compiler knew."""
+    return Arithmetic(module().best_bf16_arithmetic())
+
+
+def arithmetic_for(dtype: torch.dtype) -> Arithmetic:
+    return bf16_arithmetic() if dtype == torch.bfloat16 else Arithmetic.FP32
+
+
+def streamed(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """Memory that every decode step reads through. On Linux it is in huge pages, to spare the TLB."""
+    tensor = torch.empty(shape, dtype=dtype)
+    if hasattr(mmap, "MADV_HUGEPAGE"):
+        start = tensor.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(tensor.nbytes), mmap.MADV_HUGEPAGE)
+    return tensor
 
 
 def vector(tensor: Tensor | None, dtype: torch.dtype, length: int) -> int:
@@ -48,6 +80,16 @@ def rows(tensor: Tensor) -> tuple[int, ...]:
 def strided(matrix: Tensor) -> tuple[int, ...]:
     check_type(matrix, torch.float32)
     return matrix.data_ptr(), *matrix.stride()
+
+
+def source(matrix: Tensor) -> tuple[int, ...]:
+    is_bf16 = matrix.dtype == torch.bfloat16
+    check_type(matrix, torch.bfloat16 if is_bf16 else torch.float32)
+    return matrix.data_ptr(), *matrix.stride(), is_bf16
+
+
+def with_a_unit_stride(matrix: Tensor) -> Tensor:
+    return matrix if 1 in matrix.stride() else matrix.clone(memory_format=torch.contiguous_format)
 
 
 def with_contiguous_rows(tensor: Tensor) -> Tensor:

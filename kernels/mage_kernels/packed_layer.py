@@ -1,12 +1,17 @@
-"""A Llama-style layer for inference, in two kernel calls. Its reference is transformers' own layer."""
+"""A Llama-style layer for inference, in two kernel calls. Its reference is transformers' own layer.
+
+Its parts are checked when it is made, since a decode step is too short to check them again.
+"""
 
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from mage_kernels import native
 from mage_kernels.packed_linear import PackedWeight
+
+_NO_WEIGHT = 0, 0, 0
 
 
 class Norm(NamedTuple):
@@ -17,81 +22,83 @@ class Norm(NamedTuple):
         return native.vector(self.weight, torch.float32, width), self.epsilon
 
 
-class Projection:
-    """Linear layers that read the same input, as one."""
+class Projection(NamedTuple):
+    weight: PackedWeight
+    bias: Tensor | None = None
+    adapter: tuple[PackedWeight, PackedWeight] | None = None  # down, and then up
 
-    def __init__(self, *layers: nn.Linear) -> None:
-        self._layers = layers
-        self._packed = PackedWeight(self._join())
-        self.inputs, self.outputs = self._packed.inputs, self._packed.outputs
-
-    def refresh(self) -> None:
-        self._packed.repack(self._join())
-
-    def argument(self) -> tuple[int, int, int]:
-        return (
-            self._packed.panels.data_ptr(),
-            native.vector(self._bias, torch.float32, self.outputs),
-            self.outputs,
-        )
-
-    def _join(self) -> Tensor:
-        biases = [layer.bias.detach() for layer in self._layers if layer.bias is not None]
-        self._bias = torch.cat(biases) if biases else None
-        return torch.cat([layer.weight.detach() for layer in self._layers])
+    def argument(self, inputs: int, outputs: int) -> tuple[object, ...]:
+        down, up = self.adapter or (self.weight, self.weight)
+        sizes = {(self.weight.inputs, self.weight.outputs), (down.inputs, up.outputs)}
+        if sizes != {(inputs, outputs)} or (self.adapter and down.outputs != up.inputs):
+            raise ValueError(f"expected a projection from {inputs} numbers to {outputs}, got {sizes}")
+        adapter = (down.argument(), up.argument()) if self.adapter else (_NO_WEIGHT, _NO_WEIGHT)
+        return self.weight.argument(), native.vector(self.bias, torch.float32, outputs), *adapter
 
 
-class BeforeAttention(NamedTuple):
+class Branch(NamedTuple):
+    """What attention or the MLP adds to the residual stream."""
+
+    projection: Projection
     norm: Norm
-    into_heads: Projection  # queries, keys, values
-    query_norm: Norm
-    key_norm: Norm
-    query_heads: int
-    key_heads: int
+    multiplier: float
+
+    def argument(self, inputs: int, width: int) -> tuple[object, ...]:
+        return self.projection.argument(inputs, width), self.norm.argument(width), self.multiplier
+
+
+class BeforeAttention:
+    def __init__(
+        self,
+        norm: Norm,
+        into_heads: Projection,
+        head_norms: tuple[Norm, Norm],
+        heads: tuple[int, ...],
+        dim: int,
+    ) -> None:
+        """`heads` counts those of the queries, the keys and the values."""
+        self._parts = norm, into_heads, head_norms  # whose addresses the arguments hold
+        self._width, self._heads, self._dim = into_heads.weight.inputs, heads, dim
+        self._arguments = (
+            norm.argument(self._width),
+            into_heads.argument(self._width, sum(heads) * dim),
+            *heads[:2],
+            *(each.argument(dim) for each in head_norms),
+        )
 
     def __call__(self, residual: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
-        """[tokens, width] and two of [tokens, dim] -> query, key and value, each [tokens, heads, dim]."""
-        (tokens, dim), width = cos.shape, self.into_heads.inputs
-        counts = self.query_heads, self.key_heads, self.key_heads
-        _check_shapes((residual, (tokens, width)), (sin, (tokens, dim)))
-        if dim % 2 or sum(counts) * dim != self.into_heads.outputs:
-            raise ValueError(f"{self.into_heads.outputs} outputs are not {counts} rotary heads of {dim}")
-        heads = residual.new_empty(tokens, sum(counts), dim)
-        native.module().before_attention(
-            native.rows(residual),
-            self.norm.argument(width),
-            self.into_heads.argument(),
-            self.query_heads,
-            self.key_heads,
-            self.query_norm.argument(dim),
-            self.key_norm.argument(dim),
-            *map(native.rows, (cos, sin, heads)),
+        """[tokens, width] and two of [tokens, turned] -> query, key and value, each [tokens, heads, dim]."""
+        tokens, turned = cos.shape
+        _check_shapes((residual, (tokens, self._width)), (sin, (tokens, turned)))
+        if turned % 2 or turned > self._dim:
+            raise ValueError(f"heads of {self._dim} numbers cannot turn by {turned} angles")
+        heads = residual.new_empty(tokens, sum(self._heads), self._dim)
+        rows = native.rows
+        native.module().before_attention(rows(residual), *self._arguments, rows(cos), rows(sin), rows(heads))
+        return tuple(heads.split_with_sizes(self._heads, 1))
+
+
+class AfterAttention:
+    def __init__(
+        self, from_heads: Branch, norm: Norm, into_mlp: Projection, is_gelu: bool, from_mlp: Branch
+    ) -> None:
+        """The outputs of `into_mlp` are the gates, and then what they multiply."""
+        self._parts = from_heads, norm, into_mlp, from_mlp  # whose addresses the arguments hold
+        self._attended, self._width = from_heads.projection.weight.inputs, into_mlp.weight.inputs
+        inner = from_mlp.projection.weight.inputs
+        self._arguments = (
+            from_heads.argument(self._attended, self._width),
+            norm.argument(self._width),
+            into_mlp.argument(self._width, 2 * inner),
+            is_gelu,
+            from_mlp.argument(inner, self._width),
         )
-        return tuple(heads.split_with_sizes(counts, 1))
-
-
-class AfterAttention(NamedTuple):
-    from_heads: Projection
-    norm: Norm
-    into_mlp: Projection  # gates, then what they multiply
-    from_mlp: Projection
 
     def __call__(self, attended: Tensor, residual: Tensor) -> None:
         """Adds to `residual` in place."""
-        from_heads, norm, into_mlp, from_mlp = self
-        tokens, width = residual.shape
-        _check_shapes((attended, (tokens, from_heads.inputs)))
-        fits = from_heads.outputs == into_mlp.inputs == from_mlp.outputs == width
-        if not fits or into_mlp.outputs != 2 * from_mlp.inputs:
-            raise ValueError(f"these projections do not make a gated layer of width {width}")
-        native.module().after_attention(
-            native.rows(attended),
-            from_heads.argument(),
-            norm.argument(width),
-            into_mlp.argument(),
-            from_mlp.argument(),
-            native.rows(residual),
-        )
+        tokens = residual.shape[0]
+        _check_shapes((attended, (tokens, self._attended)), (residual, (tokens, self._width)))
+        native.module().after_attention(native.rows(attended), *self._arguments, native.rows(residual))
 
 
 def _check_shapes(*pairs: tuple[Tensor, tuple[int, int]]) -> None:

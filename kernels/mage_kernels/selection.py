@@ -59,6 +59,8 @@ def describe(kernels: Kernels, device: torch.device) -> str:
     if kernels.head == "native":
         threads = torch.get_num_threads() if native.module().THREADED else 1
         details += [f"C++ for {native.instruction_set()}", f"threads: {threads}"]
+        if kernels.dtype == torch.bfloat16:
+            details[0] += f" on {name}" if (name := bf16_instructions()) else " widened to multiply"
     elif "triton" in kernels and triton_interprets():
         details.append("interpreted")
     elif device.type == "cuda":
@@ -73,8 +75,22 @@ def describe(kernels: Kernels, device: torch.device) -> str:
 
 
 def serves(operation: str, backend: str, workload: Workload) -> bool:
-    """The C++ layers take fp32 only."""
-    return (operation, backend) != ("layers", "native") or workload.dtype == torch.float32
+    """The portable build knows no bf16 instructions, such as Arm's. Where there are some, torch uses them."""
+    if (operation, backend) != ("layers", "native") or workload.dtype == torch.float32:
+        return True
+    return native.instruction_set() != "portable" or not _torch_has_bf16_instructions()
+
+
+def bf16_instructions() -> str | None:
+    """Those that a run in bf16 would use on this processor."""
+    if native.instruction_set() == "portable":
+        return "oneDNN" if _torch_has_bf16_instructions() else None
+    names = {native.Arithmetic.AMX: "AMX", native.Arithmetic.AVX512_BF16: "AVX-512 BF16"}
+    return names.get(native.bf16_arithmetic())
+
+
+def _torch_has_bf16_instructions() -> bool:
+    return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
 def why_absent(backend: str, workload: Workload) -> str | None:

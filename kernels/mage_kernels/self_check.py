@@ -15,10 +15,11 @@ from mage_kernels.attention import AttentionShape, Scoring
 from mage_kernels.backend import Backend
 from mage_kernels.group_normalise import group_normalise
 from mage_kernels.head import Head, Objective, Targets, head_loss, token_logprobs
-from mage_kernels.layer_steps import add_norm, gate_silu, norm_rotate, rms_norm
+from mage_kernels.layer_steps import add_norm, gated, norm_rotate
 from mage_kernels.logits import LogitTransform
+from mage_kernels.packed_linear import PackedWeight
 from mage_kernels.paged_attention import PageTables, paged_attention, write_pages
-from mage_kernels.product import linear
+from mage_kernels.product import linears
 from mage_kernels.sampling import sample
 from mage_kernels.transfer import CPU
 from mage_kernels.tree_attention import tree_attention
@@ -45,7 +46,7 @@ class CheckResult(NamedTuple):
 
 
 def check_kernel(operation: str, backend: Backend, workload: Workload) -> CheckResult:
-    run = _gpu_layers if (operation, backend) == ("layers", "triton") else CHECKS[operation]
+    run = CHECKS[operation]
     with torch.enable_grad():
         expected = list(run(_Inputs(workload, CPU, torch.float64), "reference"))
         try:
@@ -99,7 +100,7 @@ class _Inputs:
 def _head(inputs: _Inputs, backend: Backend) -> Iterator[Tensor]:
     entry = torch.arange(40, device=inputs.device)
     sizes = [(5003, 8), (11, 8)]  # free text, and a choice
-    if inputs.device == CPU and inputs.workload.dtype == torch.float32:
+    if inputs.device == CPU:
         sizes.append((131, 128))  # wide enough for our own matrix product
     for columns, width in sizes:
         hidden, master = inputs.halves(5, width), torch.promote_types(inputs.dtype, torch.float32)
@@ -155,17 +156,10 @@ def _group_normalise(inputs: _Inputs, backend: Backend) -> Iterator[Tensor]:
 
 
 def _layers(inputs: _Inputs, backend: Backend) -> Iterator[Tensor]:
-    x, scale, weight, up = leaves = [
-        inputs.normal(*shape).requires_grad_() for shape in ((150, 43), (43,), (70, 43), (150, 70))
-    ]
-    out = gate_silu(linear(rms_norm(x, scale, 0.1, backend), weight, None, backend), up, backend)
-    yield from (out, *torch.autograd.grad(out, leaves, inputs.normal(150, 70)))
-
-
-def _gpu_layers(inputs: _Inputs, backend: Backend) -> Iterator[Tensor]:
     tokens, width, wide = 11, inputs.workload.width, torch.promote_types(inputs.dtype, torch.float32)
+    narrow = wide if backend == "native" else inputs.dtype  # between products
 
-    def leaf(*shape: int, dtype: torch.dtype = inputs.dtype) -> Tensor:
+    def leaf(*shape: int, dtype: torch.dtype = narrow) -> Tensor:
         return inputs.normal(*shape).to(dtype).requires_grad_()
 
     def with_gradients(outs: Sequence[Tensor], *given: Tensor | None) -> Iterator[Tensor]:
@@ -175,7 +169,7 @@ def _gpu_layers(inputs: _Inputs, backend: Backend) -> Iterator[Tensor]:
     for has_update, is_trained in product((False, True), repeat=2):
         residual, update = leaf(tokens, width, dtype=wide), leaf(tokens, width) if has_update else None
         weight = leaf(width, dtype=wide).requires_grad_(is_trained)
-        outs = add_norm(residual, update, weight, 0.1, inputs.dtype, backend)
+        outs = add_norm(residual, update, weight, 0.1, narrow, backend)
         yield from with_gradients(outs, residual, update, weight)
     for shape, is_trained in product(inputs.attention(), (None, False, True)):  # None: no norms
         dim = shape.key_dim - shape.key_dim % 2
@@ -184,8 +178,13 @@ def _gpu_layers(inputs: _Inputs, backend: Backend) -> Iterator[Tensor]:
         norms = None if is_trained is None else (scales[0], scales[1], 0.1)
         outs = norm_rotate(query, key, norms, *inputs.normal(2, 3, dim).to(wide).unbind(), backend)
         yield from with_gradients(outs, query, key, *scales)
-    both = leaf(3, 2 * 1040)
-    yield from with_gradients([gate_silu(*both.chunk(2, 1), backend)], both)
+    for is_gelu in (False, True):
+        both = leaf(3, 2 * 1040)
+        yield from with_gradients([gated(*both.chunk(2, 1), is_gelu, backend)], both)
+    if inputs.device == CPU:
+        x, weight = leaf(150, 139), leaf(135, 139, dtype=inputs.dtype)
+        yield PackedWeight(weight.detach()).linear(x.detach()) if backend == "native" else x @ weight.T
+        yield from with_gradients(linears(x, [weight]) if backend == "native" else [x @ weight.T], x, weight)
 
 
 CHECKS: dict[str, Callable[[_Inputs, Backend], Iterator[Tensor]]] = {

@@ -8,7 +8,7 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from mage_fast.model.llama_layer import is_llama_style
+from mage_fast.model.layer_parts import is_llama_style
 from mage_fast.model.lora import adaptable_layers
 from mage_fast.model.policy import Policy
 from mage_fast.model.precision import narrow_weights

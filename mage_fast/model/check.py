@@ -13,7 +13,6 @@ from mage_fast.model.policy import Policy, Predictions, TokenTree
 from mage_fast.model.precision import widened_in_turn
 from mage_fast.settings.resolved import ModelSettings
 from mage_kernels.attention import AttentionShape, Scoring
-from mage_kernels.backend import Kernels
 from mage_kernels.head import Targets
 from mage_kernels.selection import choose_kernels
 from mage_kernels.self_check import Workload
@@ -58,7 +57,6 @@ def checked_policy(model: PreTrainedModel, vocabulary: int, max_context: int) ->
 def choose_policy_kernels(policy: Policy, settings: ModelSettings, warn: Callable[[str], None]) -> None:
     """Gives the policy the kernels that pass their checks at its shapes."""
     dtype = choose_dtype(settings.precision, policy.device)
-    policy.kernels = Kernels(dtype=dtype)
     shapes = frozenset(probe_attention(policy))
     workload = Workload(policy.device, dtype, shapes, bool(policy.transform.softcap), policy.head.in_features)
     with unavailable_as_mistake():
@@ -77,7 +75,8 @@ def probe_attention(policy: Policy) -> list[AttentionShape]:
         return query.new_zeros(*query.shape[:2], value.shape[2])
 
     zero = torch.zeros(1, dtype=torch.int64, device=policy.device)
-    run_decoder(policy.decoder, zero, zero, record, policy.kernels.dtype)
+    with widened_in_turn(policy.decoder):
+        run_decoder(policy.decoder, zero, zero, record)
     if not calls:
         raise UnsupportedModelError("it does not use transformers' attention interface")
     return calls

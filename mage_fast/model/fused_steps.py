@@ -1,56 +1,56 @@
 """Moves the update's Llama-style layers onto our kernels, and on a CPU its other linear layers too."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from mage_fast.model.llama_layer import EachAlone, LlamaLayer, agrees, is_llama_style
+from mage_fast.model.llama_layer import EachAlone, LlamaLayer, Products
+from mage_fast.model.lora import base_of, factors, is_adapted
+from mage_fast.model.precision import PRODUCTS, matrix_of
 from mage_kernels.backend import Kernels
-from mage_kernels.layer_steps import gate_silu, rms_norm
-from mage_kernels.product import beats_torch, linear
+from mage_kernels.product import LEAST_WIDTH, Remake, beats_torch, linears
 
 
 def fuse_steps(decoder: nn.Module, kernels: Kernels) -> None:
-    if kernels.layers == "native":
-        _fuse_for_a_cpu(decoder)
-    elif kernels.layers == "triton":
-        for layer in decoder.modules():
-            if fused := LlamaLayer.of(layer, kernels, EachAlone):
-                layer.forward = fused
-
-
-@torch.no_grad()
-def _fuse_for_a_cpu(decoder: nn.Module) -> None:
-    generator = torch.Generator().manual_seed(0)
+    if kernels.layers == "reference":
+        return
     layer: Any
-    for layer in filter(_is_worth_packing, decoder.modules()):
-        layer.forward = partial(_linear, layer)
-    for layer in filter(is_llama_style, decoder.modules()):
-        for module in layer.modules():
-            if type(module).__name__.endswith("RMSNorm"):
-                fused, width = partial(_norm, module), len(module.weight)
-            elif module is layer.mlp:
-                fused, width = partial(_gated_mlp, module), module.gate_proj.in_features
-            else:
-                continue
-            probe = torch.randn(3, width, generator=generator) * torch.tensor([[1e-3], [1], [30]])
-            if agrees(module, fused(probe), module.forward(probe)):
-                module.forward = fused
+    for layer in decoder.modules():
+        if fused := LlamaLayer.of(layer, kernels, _products if kernels.layers == "native" else EachAlone):
+            layer.forward = fused
+        elif kernels.layers == "native" and _needs_our_product(layer):
+            layer.forward = partial(_linear, layer)
 
 
-def _is_worth_packing(module: nn.Module) -> bool:
-    return type(module) is nn.Linear and beats_torch(module.weight)
+class CpuProducts:
+    """Linear layers that read the same input, with their adapters. They keep no input that can be remade."""
+
+    def __init__(self, *layers: Any) -> None:
+        self._layers = layers
+
+    def __call__(self, x: Tensor, remake: Remake | None) -> Sequence[Tensor]:
+        bases = list(map(base_of, self._layers))
+        adapters = {place: factors(layer) for place, layer in enumerate(self._layers) if is_adapted(layer)}
+        outs = linears(x, [*map(matrix_of, bases), *(down for down, _, _ in adapters.values())], remake)
+        for low, (place, (_, up, scale)) in zip(outs[len(bases) :], adapters.items(), strict=True):
+            outs[place].addmm_(low, up.T, alpha=scale)
+        return [
+            out if base.bias is None else out.add_(base.bias) for base, out in zip(bases, outs, strict=False)
+        ]
 
 
-def _linear(module: nn.Linear, x: Tensor) -> Tensor:
-    return linear(x, module.weight, module.bias, "native")
+def _products(*layers: Any) -> Products:
+    weight = base_of(layers[0]).weight
+    is_small = weight.dtype == torch.float32 and min(weight.shape) < LEAST_WIDTH
+    return EachAlone(*layers) if is_small else CpuProducts(*layers)
 
 
-def _norm(module: Any, x: Tensor) -> Tensor:
-    return rms_norm(x, module.weight, module.variance_epsilon, "native")
+def _needs_our_product(layer: Any) -> bool:
+    return type(layer) in PRODUCTS and (layer.weight.dtype != torch.float32 or beats_torch(layer.weight))
 
 
-def _gated_mlp(module: Any, x: Tensor) -> Tensor:
-    return module.down_proj(gate_silu(module.gate_proj(x), module.up_proj(x), "native"))
+def _linear(layer: nn.Module, x: Tensor) -> Tensor:
+    return CpuProducts(layer)(x.reshape(-1, x.shape[-1]), None)[0].view(*x.shape[:-1], -1)

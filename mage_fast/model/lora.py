@@ -87,25 +87,14 @@ def adapters_off(decoder: nn.Module) -> Iterator[None]:
             layer.set_scale(_ADAPTER, 1.0)
 
 
-class Merged:
-    """An adapted layer's current weight and bias, as one plain layer's. Only fp32 keeps so small a change."""
-
-    def __init__(self, layer: Any) -> None:
-        self._layer, self.bias = layer, layer.base_layer.bias
-
-    @property
-    @torch.no_grad()
-    def weight(self) -> Tensor:
-        return self._layer.base_layer.weight + adapters_change(self._layer)
+def base_of(layer: Any) -> Any:
+    """peft's layer offers the frozen weight as its own, which would leave the adapter out unnoticed."""
+    return layer.base_layer if is_adapted(layer) else layer
 
 
 def factors(layer: Any) -> tuple[Tensor, Tensor, float]:
     """The adapter adds scale * up @ down to its layer's weight: (down, up, scale)."""
-    return (
-        layer.lora_A[_ADAPTER].weight.detach(),
-        layer.lora_B[_ADAPTER].weight.detach(),
-        layer.scaling[_ADAPTER],
-    )
+    return layer.lora_A[_ADAPTER].weight, layer.lora_B[_ADAPTER].weight, layer.scaling[_ADAPTER]
 
 
 def adapters_change(layer: Any) -> Tensor:

@@ -109,8 +109,8 @@ class Policy(nn.Module):
         def attend(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
             return tree_attention(query, key, value, tree.layout, scoring, self.kernels.tree_attention)
 
-        dtype = self.kernels.dtype
-        hidden = run_decoder(self.decoder, tree.tokens, tree.layout.depth.long(), attend, dtype)
+        positions, dtype = tree.layout.depth.long(), self.kernels.head_dtype
+        hidden = run_decoder(self.decoder, tree.tokens, positions, attend, self.kernels.activation_dtype)
         return [
             (hidden[part.nodes].to(dtype), self.head_over(part.columns, temperature), part.targets)
             for part in tree.predictions

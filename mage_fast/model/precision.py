@@ -13,8 +13,8 @@ from transformers.pytorch_utils import Conv1D
 from mage_fast.model.offload import to_host
 
 _SAMPLE = 4096
-_PRODUCTS = (nn.Linear, Conv1D)
-_PLAIN = (*_PRODUCTS, nn.Embedding)  # a subclass may compute in its weight's type
+PRODUCTS = (nn.Linear, Conv1D)
+_PLAIN = (*PRODUCTS, nn.Embedding)  # a subclass may compute in its weight's type
 
 
 def narrow_weights(model: PreTrainedModel, is_trained: bool, loses_nothing: bool) -> set[nn.Parameter]:
@@ -24,7 +24,7 @@ def narrow_weights(model: PreTrainedModel, is_trained: bool, loses_nothing: bool
     """
     head, narrow, wide = model.get_output_embeddings(), set[nn.Parameter](), set[nn.Parameter]()
     for name, module in model.named_modules():
-        is_product = type(module) in _PRODUCTS and module is not head
+        is_product = type(module) in PRODUCTS and module is not head
         is_exact = type(module) in _PLAIN and loses_nothing and not is_trained
         for kind, weight in module.named_parameters(recurse=False):
             suits = kind == "weight" and (is_product or is_exact) and ".lora_" not in name
@@ -62,7 +62,7 @@ def matrices_loaded_in(dtype: torch.dtype) -> Iterator[None]:
 
 @contextmanager
 def widened_in_turn(model: nn.Module) -> Iterator[None]:
-    """Lets a model with narrow weights run in fp32, with one layer's widened at a time."""
+    """Lets a model with narrow weights run in fp32, with one layer's widened at a time. It may be nested."""
     held: list[Tensor] = []
 
     def widen(layer: Any, *_: object) -> None:
@@ -74,10 +74,15 @@ def widened_in_turn(model: nn.Module) -> Iterator[None]:
 
     with ExitStack() as hooks:
         for layer in model.modules():
-            if isinstance(layer, _PRODUCTS) and layer.weight.dtype != torch.float32:
+            if isinstance(layer, PRODUCTS) and layer.weight.dtype != torch.float32:
                 hooks.enter_context(layer.register_forward_pre_hook(widen))
-                hooks.enter_context(layer.register_forward_hook(narrow, always_call=True))
+                hooks.enter_context(layer.register_forward_hook(narrow, prepend=True, always_call=True))
         yield
+
+
+def matrix_of(layer: Any) -> Tensor:
+    """[outputs, inputs]"""
+    return layer.weight.T if type(layer) is Conv1D else layer.weight
 
 
 def sample_of(weight: Tensor) -> Tensor:

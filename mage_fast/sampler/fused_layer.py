@@ -1,44 +1,35 @@
 """A Llama-style layer for the sampler on a CPU, in three kernel calls where the stock one makes fifty."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from mage_fast.model.attention import Attend
-from mage_fast.model.llama_layer import Probe, is_llama_style
-from mage_fast.model.lora import Merged, is_adapted
+from mage_fast.model.layer_parts import LayerParts, RmsNorm
+from mage_fast.model.llama_layer import Angles, EachAlone, LlamaLayer, Probe
+from mage_fast.model.lora import adapters_change, base_of, factors, is_adapted
 from mage_kernels.attention import Scoring
-from mage_kernels.packed_layer import AfterAttention, BeforeAttention, Norm, Projection
+from mage_kernels.backend import Kernels
+from mage_kernels.packed_layer import AfterAttention, BeforeAttention, Branch, Norm, Projection
+from mage_kernels.packed_linear import PackedWeight
 
 
 class FusedLayer(nn.Module):
-    def __init__(self, layer: Any, scoring: Scoring) -> None:
+    def __init__(self, parts: LayerParts, scoring: Scoring) -> None:
         super().__init__()
-        attention, mlp = layer.self_attn, layer.mlp
-        self._scoring = scoring
-        self._before = BeforeAttention(
-            _norm(layer.input_layernorm),
-            _projection(attention.q_proj, attention.k_proj, attention.v_proj),
-            _norm(attention.q_norm) if hasattr(attention, "q_norm") else Norm(),
-            _norm(attention.k_norm) if hasattr(attention, "k_norm") else Norm(),
-            attention.q_proj.out_features // attention.head_dim,
-            attention.k_proj.out_features // attention.head_dim,
-        )
-        self._after = AfterAttention(
-            _projection(attention.o_proj),
-            _norm(layer.post_attention_layernorm),
-            _projection(mlp.gate_proj, mlp.up_proj),
-            _projection(mlp.down_proj),
-        )
+        self._parts, self._scoring = parts, scoring
+        self._weights = [PackedWeight(_weight(group)) for group in parts.linears]
+        self._assemble()
 
     def refresh(self) -> None:
-        for part in (*self._before, *self._after):
-            if isinstance(part, Projection):
-                part.refresh()
+        for packed, group in zip(self._weights, self._parts.linears, strict=True):
+            packed.repack(_weight(group))
+        self._assemble()
 
     def forward(
-        self, hidden: Tensor, *, position_embeddings: tuple[Tensor, Tensor], attend: Attend, **_: Any
+        self, hidden: Tensor, *_: Any, position_embeddings: Angles, attend: Attend, **__: Any
     ) -> Tensor:
         """Adds to `hidden`, [1, tokens, width], in place."""
         residual, (cos, sin) = hidden[0], position_embeddings
@@ -46,22 +37,53 @@ class FusedLayer(nn.Module):
         self._after(attend(query, key, value, self._scoring).flatten(1), residual)
         return hidden
 
+    @torch.no_grad()
+    def _assemble(self) -> None:
+        parts = self._parts
+        into_heads, from_heads, into_mlp, from_mlp = map(_projection, self._weights, parts.linears)
+        first, second = map(_norm, parts.norms_before)
+        query_norm, key_norm = map(_norm, parts.head_norms or (None, None))
+        self._before = BeforeAttention(first, into_heads, (query_norm, key_norm), parts.heads, parts.dim)
+        self._after = AfterAttention(
+            Branch(from_heads, _norm(parts.norms_after[0]), parts.multiplier),
+            second,
+            into_mlp,
+            parts.is_gelu,
+            Branch(from_mlp, _norm(parts.norms_after[1]), parts.multiplier),
+        )
+
+
+def fuse(layer: Any, kernels: Kernels) -> FusedLayer | None:
+    """None unless the layer is of a known kind, and both versions agree on a random input."""
+    if (known := LlamaLayer.of(layer, kernels, EachAlone)) is None:
+        return None
+    fused = FusedLayer(known.parts, known.scoring)
+    return fused if Probe(layer).is_matched_by(fused, kernels.dtype) else None
+
+
+def _norm(norm: RmsNorm | None) -> Norm:
+    return Norm() if norm is None else Norm(norm.weight.detach(), norm.epsilon)
+
+
+def _merges(layer: Any) -> bool:
+    """Only fp32 keeps so small a change as an adapter's."""
+    return is_adapted(layer) and base_of(layer).weight.dtype == torch.float32
+
 
 @torch.no_grad()
-def fuse(layer: Any) -> FusedLayer | None:
-    """None unless the layer is of a known kind, and both versions agree on a random input."""
-    if not is_llama_style(layer):
-        return None
-    probe = Probe(layer)
-    fused = FusedLayer(layer, probe.scoring)
-    return fused if probe.is_matched_by(fused) else None
+def _weight(layers: Sequence[Any]) -> Tensor:
+    return torch.cat(
+        [
+            base_of(each).weight + adapters_change(each) if _merges(each) else base_of(each).weight
+            for each in layers
+        ]
+    )
 
 
-def _norm(module: Any) -> Norm:
-    return Norm(module.weight.detach(), module.variance_epsilon)
-
-
-def _projection(*layers: Any) -> Projection:
-    """peft's layer offers the frozen weight as its own, which would leave the adapter out."""
-    plain: list[Any] = [Merged(layer) if is_adapted(layer) else layer for layer in layers]
-    return Projection(*plain)
+def _projection(weight: PackedWeight, layers: Sequence[Any]) -> Projection:
+    biases = [bias for layer in layers if (bias := base_of(layer).bias) is not None]
+    adapter = None
+    if is_adapted(layers[0]) and not _merges(layers[0]):
+        downs, ups = zip(*((down, scale * up) for down, up, scale in map(factors, layers)), strict=True)
+        adapter = PackedWeight(torch.cat(downs)), PackedWeight(torch.block_diag(*ups))
+    return Projection(weight, torch.cat(biases) if biases else None, adapter)

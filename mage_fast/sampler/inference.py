@@ -54,7 +54,7 @@ class InferenceModel:
         self, pages: Sequence[int], keys: Tensor, sampling: Sampling, choices: ChoiceColumns | None
     ) -> Tensor:
         """[2, pages] float64, still on the device: the token after each page, and its log-prob."""
-        hidden = self.cache.hidden[upload(pages, self.cache.device)].to(self._kernels.dtype)
+        hidden = self.cache.hidden[upload(pages, self.cache.device)].to(self._kernels.head_dtype)
         columns, allowed = (None, None) if choices is None else (choices.tokens, choices.allowed)
         head = self._policy.head_over(columns, sampling.temperature or 1.0)
         logits = self._copy.logits(hidden) if choices is None else head.logits(hidden)
@@ -74,5 +74,5 @@ def _forward(decoder: nn.Module, kernels: Kernels, cache: KeyValueCache, step: S
         write_pages(key, value, key_pages, value_pages, pages, kernels.paged_attention)
         return paged_attention(query, key_pages, value_pages, step.tables, scoring, kernels.paged_attention)
 
-    hidden = run_decoder(decoder, ids, positions, attend, kernels.dtype)
+    hidden = run_decoder(decoder, ids, positions, attend, kernels.activation_dtype)
     cache.hidden.index_copy_(0, pages, hidden.to(cache.hidden.dtype))

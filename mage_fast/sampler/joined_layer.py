@@ -9,14 +9,15 @@ from torch import Tensor, nn
 
 from mage_fast.model.attention import Attend
 from mage_fast.model.llama_layer import Angles, LlamaLayer
-from mage_fast.model.lora import factors, is_adapted
+from mage_fast.model.lora import base_of, factors, is_adapted
+from mage_kernels.product import Remake
 
 
 class JoinedProducts:
     """Linear layers that read the same input, as one product. Their adapters, kept apart, take two more."""
 
     def __init__(self, *layers: Any) -> None:
-        bases = [layer.base_layer if is_adapted(layer) else layer for layer in layers]
+        bases = list(map(base_of, layers))
         self._weight = _joined([base.weight for base in bases])
         self._outputs, zeros = [base.out_features for base in bases], self._weight.new_zeros
         self._copies: list[tuple[Tensor, Tensor]] = []
@@ -37,12 +38,13 @@ class JoinedProducts:
             self._adapters = down, up, scale
         self.refresh()
 
+    @torch.no_grad()
     def refresh(self) -> None:
         """In place: CUDA graphs hold these addresses."""
         for copy, source in self._copies:
             copy.copy_(source)
 
-    def __call__(self, x: Tensor) -> list[Tensor]:
+    def __call__(self, x: Tensor, _: Remake | None) -> list[Tensor]:
         out = F.linear(x, self._weight, self._bias)
         if self._adapters is not None:
             down, up, scale = self._adapters
@@ -57,12 +59,17 @@ class JoinedLayer(nn.Module):
         self.hands_on_update = False  # to a next layer of this kind, whose norm then adds it
 
     def refresh(self) -> None:
-        for products in vars(self._layer).values():
+        for products in self._layer.products:
             if isinstance(products, JoinedProducts):
                 products.refresh()
 
     def forward(
-        self, hidden: Tensor | tuple[Tensor, Tensor], *, position_embeddings: Angles, attend: Attend, **_: Any
+        self,
+        hidden: Tensor | tuple[Tensor, Tensor],
+        *_: Any,
+        position_embeddings: Angles,
+        attend: Attend,
+        **__: Any,
     ) -> Tensor | tuple[Tensor, Tensor]:
         given = hidden if isinstance(hidden, tuple) else (hidden[0], None)
         residual, update = self._layer.run(*given, position_embeddings, attend)

@@ -37,7 +37,18 @@ FEATURES = {
         "attn_logit_softcapping": 1.5,
         "final_logit_softcapping": 2.0,
     },
-    "granite": {"logits_scaling": 3.0, "attention_multiplier": 0.2, "embedding_multiplier": 2.0},
+    "granite": {
+        "logits_scaling": 3.0,
+        "attention_multiplier": 0.2,
+        "embedding_multiplier": 2.0,
+        "residual_multiplier": 0.6,
+    },
+    "gemma3_text": {
+        "head_dim": 16,
+        "sliding_window": 8,
+        "layer_types": ["sliding_attention", "full_attention"],
+    },
+    "phi3": {"rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "partial_rotary_factor": 0.75}},
     "phi": {"resid_pdrop": 0.5},  # its head has a bias
     "gpt2": {},  # learned positions, and dropout by default
     "cohere": {"logit_scale": 0.4},
@@ -65,8 +76,6 @@ def policy_and_original(
     policy = checked_policy(model.to(device), vocabulary, max_context=256)
     policy.unrounded = {name: unrounded[w] for name, w in policy.named_parameters() if w in unrounded}
     policy.kernels = BY_BACKEND[backend]._replace(dtype=dtype)
-    if dtype != torch.float32 and backend == "native":
-        policy.kernels = policy.kernels._replace(layers="reference")
     if why_absent(policy.kernels.sampling, Workload(policy.device)):
         policy.kernels = policy.kernels._replace(sampling="triton" if backend == "triton" else "reference")
     return policy, original

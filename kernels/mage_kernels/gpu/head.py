@@ -1,5 +1,7 @@
 """The fused head's row kernel: one program reads a row of logits twice, and leaves its gradient there."""
 
+from itertools import pairwise
+
 import torch
 import triton
 import triton.language as tl
@@ -16,16 +18,24 @@ _LOG_RATIO_LIMIT = tl.constexpr(records.LOG_RATIO_LIMIT)
 _ENTRY_BLOCK = tl.constexpr(32)
 
 
+def aligned_parts(columns: int) -> list[slice]:
+    """cuBLAS keeps its fast kernels for aligned sizes. The last few columns go apart, uncopied."""
+    bounds = sorted({0, columns - columns % ROW_ALIGNMENT, columns})
+    return [slice(*pair) for pair in pairwise(bounds)]
+
+
 def head_rows(
-    logits: Tensor,  # [rows, columns], cut from rows that are padded to ROW_ALIGNMENT
+    logits: Tensor,  # [rows, columns] float32, cut from rows that are padded to ROW_ALIGNMENT
     transform: LogitTransform,
     entry_start: Tensor,
     column: Tensor,
     objective: Objective | None,
     results: Tensor,
-) -> None:
-    """As `mage_kernels.head.fused.head_rows`."""
-    check_floats(logits)
+    dtype: torch.dtype,
+) -> Tensor:
+    """As `mage_kernels.head.fused.head_rows`. A row's gradient is in `dtype`, from where the row starts."""
+    gradient = logits.view(dtype)[:, : logits.shape[1]]
+    check_floats(gradient)
     rows, columns = logits.shape
     pitch = logits.stride(0)
     stored = logits.untyped_storage().nbytes() // logits.element_size() - int(logits.storage_offset())
@@ -34,7 +44,9 @@ def head_rows(
     terms = [None] * 4 if objective is None else objective.terms(len(column))
     _head_rows[(rows,)](
         logits,
+        gradient,
         pitch,
+        gradient.stride(0),
         columns,
         *map(float, transform),
         entry_start,
@@ -48,6 +60,7 @@ def head_rows(
         BLOCK=4096 if columns > 1024 else 256,  # the small one is for choice mode
         num_warps=8,
     )
+    return gradient
 
 
 @triton.jit
@@ -68,7 +81,7 @@ def _at_most(x, limit):
 
 @triton.jit(do_not_specialize=["columns", "entries"])
 def _head_rows(
-    logits, pitch, columns, scale, softcap, temperature,
+    logits, gradients, pitch, gradient_pitch, columns, scale, softcap, temperature,
     entry_start, targets, advantages, entropy_coefs, old_logps, ref_logps, clip_low, clip_high, kl_coef,
     results, entries, slopes,
     CAPPED: tl.constexpr, BLOCK: tl.constexpr,
@@ -133,5 +146,6 @@ def _head_rows(
             for one in range(first, last):
                 gradient += tl.where(at == tl.load(targets + one).to(tl.int32), tl.load(slopes + one), 0.0)
             gradient = through_soft_cap(gradient * (scale / temperature), z * temperature, softcap, CAPPED)
-            tl.debug_barrier()  # in a small block, several threads hold the same element
-            tl.store(row + at, tl.where(masked, 0.0, gradient).to(logits.dtype.element_ty), at < pitch)
+            tl.debug_barrier()  # other threads have read the logits that this overwrites
+            into = gradients + tl.program_id(0).to(tl.int64) * gradient_pitch + at
+            tl.store(into, tl.where(masked, 0.0, gradient).to(gradients.dtype.element_ty), at < pitch)

@@ -16,6 +16,8 @@ from mage_kernels.native import with_contiguous_rows
 
 _ROWS_PER_SUM = 8
 _GATE_BLOCK = 1024
+# SiLU is x * sigmoid(x), and GELU's tanh form is x * sigmoid(_LINEAR * x + _CUBIC * x^3).
+_LINEAR, _CUBIC = tl.constexpr(1.5957691216), tl.constexpr(0.044715 * 1.5957691216)
 
 
 class AddNorm(torch.autograd.Function):
@@ -90,28 +92,28 @@ class NormRotate(torch.autograd.Function):
         return *grads, *map(_total, grad_weights), None, None, None
 
 
-class GateSilu(torch.autograd.Function):
+class Gated(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
+    def forward(ctx: Any, gate: Tensor, up: Tensor, is_gelu: bool) -> Tensor:
         check_floats(gate, up)
         gate, up, out = with_contiguous_rows(gate), with_contiguous_rows(up), gate.new_empty(gate.shape)
         ctx.save_for_backward(gate, up)
         ctx.grid, ctx.sizes = (
             (len(gate), triton.cdiv(gate.shape[1], _GATE_BLOCK)),
-            (gate.shape[1], _GATE_BLOCK),
+            (gate.shape[1], _GATE_BLOCK, is_gelu),
         )
         _gate[ctx.grid](gate, up, gate.stride(0), up.stride(0), out, *ctx.sizes)
         return out
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor, Tensor]:
+    def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
         gate, up = ctx.saved_tensors
         grads = gate.new_empty(gate.shape), gate.new_empty(gate.shape)
         _gate_backward[ctx.grid](
             gate, up, gate.stride(0), up.stride(0), grad_out.contiguous(), *grads, *ctx.sizes
         )
-        return grads
+        return *grads, None
 
 
 def _total(partial_sums: Tensor | None) -> Tensor | None:
@@ -279,29 +281,36 @@ def _norm_rotate_backward(
 
 
 @triton.jit
-def _gate_inputs(gates, ups, gate_stride, up_stride, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+def _gate_inputs(
+    gates, ups, gate_stride, up_stride, WIDTH: tl.constexpr, BLOCK: tl.constexpr, GELU: tl.constexpr
+):
     row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     present = column < WIDTH
     gate, up = (
         _read(gates + row * gate_stride + column, present),
         _read(ups + row * up_stride + column, present),
     )
-    small = tl.exp(-tl.abs(gate))  # so that nothing overflows
+    small = tl.exp(
+        -tl.abs(gate * (_LINEAR + _CUBIC * gate * gate) if GELU else gate)
+    )  # so that nothing overflows
     return gate, up, tl.where(gate > 0, 1.0, small) / (1 + small), row * WIDTH + column, present
 
 
 @triton.jit
-def _gate(gates, ups, gate_stride, up_stride, outs, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
-    gate, up, sigmoid, at, present = _gate_inputs(gates, ups, gate_stride, up_stride, WIDTH, BLOCK)
+def _gate(
+    gates, ups, gate_stride, up_stride, outs, WIDTH: tl.constexpr, BLOCK: tl.constexpr, GELU: tl.constexpr
+):
+    gate, up, sigmoid, at, present = _gate_inputs(gates, ups, gate_stride, up_stride, WIDTH, BLOCK, GELU)
     _write(outs + at, gate * sigmoid * up, present)
 
 
 @triton.jit
 def _gate_backward(
     gates, ups, gate_stride, up_stride, grad_outs, grad_gates, grad_ups,
-    WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, GELU: tl.constexpr,
 ):  # fmt: skip
-    gate, up, sigmoid, at, present = _gate_inputs(gates, ups, gate_stride, up_stride, WIDTH, BLOCK)
+    gate, up, sigmoid, at, present = _gate_inputs(gates, ups, gate_stride, up_stride, WIDTH, BLOCK, GELU)
+    pull = gate * (_LINEAR + 3 * _CUBIC * gate * gate) if GELU else gate
     grad = _read(grad_outs + at, present) * sigmoid
-    _write(grad_gates + at, grad * up * (1 + gate * (1 - sigmoid)), present)
+    _write(grad_gates + at, grad * up * (1 + pull * (1 - sigmoid)), present)
     _write(grad_ups + at, grad * gate, present)

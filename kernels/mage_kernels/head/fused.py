@@ -18,11 +18,11 @@ from mage_kernels.head.records import (
     Objective,
     Targets,
 )
-from mage_kernels.logits import LogitTransform, widened
-from mage_kernels.product import beats_torch, product
+from mage_kernels.logits import LogitTransform, wide_product
+from mage_kernels.product import fastest_product
 
 # Each chunk streams the weight and its gradient once, which this many rows pay for.
-CHUNK_ROWS = {"cpu": 1024, "cuda": 4096}
+CHUNK_ROWS = {"cpu": 1024, "cuda": 2048}
 
 Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]  # of hidden, weight and bias
 
@@ -51,7 +51,7 @@ class FusedLoss(torch.autograd.Function):
     def backward(ctx: Any, grad_loss: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
         if ctx.gradients is None:
             raise RuntimeError("the fused loss scales its gradients in place, so it has one backward pass")
-        gradients = [None if made is None else widened(made).mul_(grad_loss) for made in ctx.gradients]
+        gradients = [None if made is None else made.mul_(grad_loss) for made in ctx.gradients]
         ctx.gradients = None
         return *gradients, None, None, None, None
 
@@ -94,63 +94,57 @@ def _run_chunks(
     backend: Backend,
 ) -> tuple[Tensor, Gradients]:
     rows, columns, chunk_rows = len(hidden), len(head.weight), CHUNK_ROWS[hidden.device.type]
-    weight = head.weight.to(hidden.dtype)
-    row_kernel, pitch = head_rows, columns
-    multiply: Callable[..., Tensor] = torch.mm
-    add_product: Callable[..., object] = _add_product
-    if backend == "native" and weight.dtype == torch.float32 and beats_torch(weight):
-        multiply, add_product = product, partial(product, accumulate=True)
+    weight, results = head.weight.to(hidden.dtype), hidden.new_zeros(4, len(targets.row), dtype=torch.float32)
+    row_kernel, pitch, parts = head_rows, columns, [slice(columns)]
+    multiply: Callable[..., object] = partial(fastest_product, dtype=hidden.dtype)
     if backend == "triton":
         from mage_kernels.gpu import head as gpu
 
-        row_kernel, pitch = gpu.head_rows, columns + -columns % gpu.ROW_ALIGNMENT
-    results = hidden.new_zeros(4, len(targets.row), dtype=torch.float32)
-    grad_hidden = hidden.new_empty(hidden.shape) if wanted[0] else None
+        row_kernel, multiply = partial(gpu.head_rows, dtype=hidden.dtype), wide_product
+        pitch, parts = columns + -columns % gpu.ROW_ALIGNMENT, gpu.aligned_parts(columns)
+    else:
+        hidden = hidden.float()
+    grad_hidden = results.new_empty(hidden.shape) if wanted[0] else None
     grad_weight = results.new_zeros(weight.shape) if wanted[1] else None
     grad_bias = results.new_zeros(columns) if wanted[2] else None
     entry_start = torch.searchsorted(targets.row.contiguous(), torch.arange(rows + 1, device=hidden.device))
-    buffer = hidden.new_empty(min(rows, chunk_rows), pitch)[:, :columns]
+    buffer = results.new_empty(min(rows, chunk_rows), pitch)[:, :columns]
     for first in range(0, rows, chunk_rows):
         chunk = slice(first, min(first + chunk_rows, rows))
-        logits = multiply(hidden[chunk], weight.T, out=buffer[: chunk.stop - first])
+        logits = buffer[: chunk.stop - first]
+        for part in parts:
+            multiply(hidden[chunk], weight[part].T, out=logits[:, part])
         if head.bias is not None:
             logits += head.bias
         if targets.allowed is not None:
             logits.masked_fill_(~targets.allowed[chunk], -torch.inf)
-        row_kernel(
-            logits, head.transform, entry_start[first : chunk.stop + 1], targets.column, objective, results
-        )
-        if grad_hidden is not None:
-            multiply(logits, weight, out=grad_hidden[chunk])
-        if grad_weight is not None:
-            add_product(logits.T, hidden[chunk], out=grad_weight)
+        entries = entry_start[first : chunk.stop + 1]
+        gradient = row_kernel(logits, head.transform, entries, targets.column, objective, results)
+        for part in parts:
+            if grad_hidden is not None:
+                multiply(gradient[:, part], weight[part], out=grad_hidden[chunk], accumulate=bool(part.start))
+            if grad_weight is not None:
+                multiply(gradient[:, part].T, hidden[chunk], out=grad_weight[part], accumulate=True)
         if grad_bias is not None:
-            grad_bias += logits.sum(0, dtype=torch.float32)
+            grad_bias += gradient.sum(0, dtype=torch.float32)
     return results, (grad_hidden, grad_weight, grad_bias)
 
 
-def _add_product(left: Tensor, right: Tensor, *, out: Tensor) -> None:
-    """Into fp32, with no rounding to 16 bits on the way. Only CUDA has a product that does so itself."""
-    if left.is_cuda and left.dtype != out.dtype:
-        torch.addmm(out, left, right, out_dtype=out.dtype, out=out)
-    else:
-        out.addmm_(left.float(), right.float())
-
-
 def head_rows(
-    logits: Tensor,  # [rows, columns]; with an objective, replaced by the loss's gradient
+    logits: Tensor,  # [rows, columns] float32
     transform: LogitTransform,
     entry_start: Tensor,  # [rows + 1]
     column: Tensor,  # [entries]
     objective: Objective | None,
     results: Tensor,  # [4, entries]: logp, entropy, KL and loss
-) -> None:
+) -> Tensor:
+    """Returns the loss's gradient, if there is an objective, in the memory of the logits."""
     entries = len(column)
     terms = [None] * 4 if objective is None else objective.terms(entries)
     low, high, kl_coef = (*objective.ratio_bounds, objective.kl_coef) if objective else (0, 0, 0)
-    column, wide = column.contiguous(), widened(logits)
+    column = column.contiguous()
     native.module().head_rows(
-        native.rows(wide),
+        native.rows(logits),
         transform,
         native.vector(entry_start, torch.int64, len(logits) + 1),
         native.vector(column, torch.int64, entries),
@@ -158,5 +152,4 @@ def head_rows(
         (low, high, DUAL_CLIP, kl_coef, KL_LIMIT, LOG_RATIO_LIMIT),
         *(native.vector(result, torch.float32, entries) for result in results),
     )
-    if objective is not None and wide is not logits:
-        logits.copy_(wide)
+    return logits

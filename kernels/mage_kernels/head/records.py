@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from mage_kernels.logits import LogitTransform
+from mage_kernels.logits import LogitTransform, widened
 
 DUAL_CLIP = 3.0  # bounds the ratio of a token with a negative advantage
 KL_LIMIT = 10.0
@@ -18,15 +18,15 @@ LOG_RATIO_LIMIT = 20.0  # beyond every bound on the ratio, so it changes nothing
 
 
 class Head(NamedTuple):
-    """Logits are made in the type of the hidden states. The weights, and their gradients, may be wider."""
+    """The product takes the type of the hidden states, and gives fp32. The weights may be wider."""
 
     weight: Tensor  # [columns, hidden]
     bias: Tensor | None
     transform: LogitTransform
 
     def logits(self, hidden: Tensor) -> Tensor:
-        logits = hidden @ self.weight.to(hidden.dtype).T
-        return logits if self.bias is None else (logits + self.bias).to(hidden.dtype)
+        logits = widened(hidden) @ widened(self.weight.to(hidden.dtype)).T
+        return logits if self.bias is None else (logits + self.bias).to(logits.dtype)
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,251 @@
+// Matrix products whose right side is held in bf16. Sums and results are fp32.
+//
+// One layout of the right side, [panel, pair, column], serves AMX, AVX-512's dot products of pairs, and the
+// processors that have neither. The first two round the left side too; the others widen the right instead.
+#include <vector>
+
+#include "bf16_pairs.h"
+#include "matmul.h"
+
+#if defined(MAGE_BF16) && defined(__linux__)
+#include <sys/syscall.h>
+#include <unistd.h>
+#endif
+#ifdef MAGE_BF16
+#include <cpuid.h>
+#endif
+
+namespace mage {
+namespace {
+
+constexpr int64_t kStrip = 2 * kTileLines;     // rows of the left side that pass over the panels together
+constexpr int64_t kCachedPairs = 3 << 16;      // of the right side: these stay in L2 for all the strips
+constexpr int64_t kRows = 2048, kColumns = 4096, kDepth = 768;  // of the parts that are packed at once
+constexpr int64_t kAhead = 1024;               // pairs: in decoding, every panel comes from memory
+constexpr int64_t kLinePairs = 16;
+
+using Sums = float[kStrip][kPanel];
+
+inline void fetch_ahead(const Pair* panel, int64_t pairs) {
+  for (int64_t i = 0; i < pairs; i += kLinePairs) __builtin_prefetch(panel + kAhead + i, 0, 2);
+}
+
+template <int Rows>
+void widen_block(Matrix left, const Pair* panel, float (*sums)[kPanel]) {
+  Floats totals[Rows][2] = {};
+  const auto add = [&](int64_t k, auto widened) {
+    const Pair* pairs = panel + k / 2 * kPanel;
+    const Floats first = (Floats)widened(load<Bits>(pairs)), second = (Floats)widened(load<Bits>(pairs + kLanes));
+#pragma GCC unroll 8
+    for (int i = 0; i < Rows; ++i) {
+      totals[i][0] += left.row(i)[k] * first;
+      totals[i][1] += left.row(i)[k] * second;
+    }
+  };
+  const auto earlier = [](Bits pairs) { return pairs << 16; };
+  for (int64_t k = 0; k + 1 < left.columns; k += 2) {
+    fetch_ahead(panel + k / 2 * kPanel, kPanel);
+    add(k, earlier);
+    add(k + 1, [](Bits pairs) { return pairs & 0xffff0000u; });
+  }
+  if (left.columns % 2) add(left.columns - 1, earlier);
+#pragma GCC unroll 8
+  for (int i = 0; i < Rows; ++i) store(sums[i], totals[i][0]), store(sums[i] + kLanes, totals[i][1]);
+}
+
+// Within a team of threads. `multiply(row, rows, panel, sums)` takes a strip and a panel.
+template <class Multiply>
+void multiply_panels(const Pair* packed, int64_t depth, Matrix out, bool accumulate, Multiply multiply) {
+  const int64_t pairs = pairs_in(depth), panels = ceil_div(out.columns, kPanel);
+  const int64_t blocks = out.rows <= kStrip ? 1 : ceil_div(panels * kPanel * pairs, kCachedPairs);
+  const int64_t block = ceil_div(panels, blocks) * kPanel;
+  alignas(64) Sums sums;
+  for (int64_t start = 0; start < out.columns; start += block) {
+    const int64_t end = std::min(start + block, out.columns);
+#pragma omp for collapse(2) schedule(static) nowait
+    for (int64_t row = 0; row < out.rows; row += kStrip)
+      for (int64_t first = start; first < end; first += kPanel) {
+        const int64_t rows = std::min(kStrip, out.rows - row), width = std::min<int64_t>(kPanel, end - first);
+        for (int64_t i = 0; i < rows; ++i)
+          for (int64_t j = 0; j < width; j += kLinePairs) __builtin_prefetch(out.row(row + i) + first + j, 1, 2);
+        multiply(row, rows, packed + first * pairs, sums);
+        for (int64_t i = 0; i < rows; ++i)
+          for (int64_t j = 0; j < width; j += kLanes) {
+            float* target = out.row(row + i) + first + j;
+            const Floats sum = load(sums[i] + j);
+            store_up_to(target, accumulate ? sum + load_up_to(target, width - j) : sum, width - j);
+          }
+      }
+  }
+}
+
+void multiply_widened(Matrix left, const Pair* packed, Matrix out, bool accumulate) {
+#pragma omp parallel
+  multiply_panels(packed, left.columns, out, accumulate, [&](int64_t row, int64_t rows, const Pair* panel, Sums sums) {
+    in_even_blocks(rows, [&](int64_t first, auto count) {
+      widen_block<count>({left.row(row + first), left.stride, count, left.columns}, panel, sums + first);
+    });
+  });
+}
+
+#ifdef MAGE_BF16
+
+constexpr int64_t kTile = kTileLines * kTilePairs;
+
+// Kept for the calling thread, since fresh memory would be faulted in for every product.
+template <int Purpose>
+Pair* scratch(int64_t pairs) {
+  struct alignas(64) Line {
+    Pair pairs[kLinePairs];
+  };
+  thread_local std::vector<Line> lines;
+  lines.resize(std::max<size_t>(lines.size(), pairs / kLinePairs));
+  return lines.data()->pairs;
+}
+
+// `strip` is [tile along the depth, row, pair].
+void dot_pairs(const Pair* strip, int64_t rows, const Pair* panel, int64_t pairs, Sums sums) {
+  in_even_blocks(rows, [&](int64_t first, auto count) {
+    constexpr int kCount = decltype(count)::value;
+    __m512 totals[kCount][2] = {};
+    for (int64_t p = 0; p < pairs; ++p) {
+      fetch_ahead(panel + p * kPanel, kPanel);
+      const Pair* left = strip + p / kTilePairs * 2 * kTile + first * kTilePairs + p % kTilePairs;
+      const Bits right[2] = {load<Bits>(panel + p * kPanel), load<Bits>(panel + p * kPanel + kLanes)};
+#pragma GCC unroll 8
+      for (int i = 0; i < kCount; ++i) {
+        const __m512bh pair = (__m512bh)_mm512_set1_epi32(left[i * kTilePairs]);
+        totals[i][0] = _mm512_dpbf16_ps(totals[i][0], pair, (__m512bh)right[0]);
+        totals[i][1] = _mm512_dpbf16_ps(totals[i][1], pair, (__m512bh)right[1]);
+      }
+    }
+#pragma GCC unroll 8
+    for (int i = 0; i < kCount; ++i) store(sums[first + i], totals[i][0]), store(sums[first + i] + kLanes, totals[i][1]);
+  });
+}
+
+// Tiles 0 to 3 are sums, 4 and 5 the left side, and 6 and 7 the right.
+template <bool BothHalves>
+void dot_tiles(const Pair* strip, const Pair* panel, int64_t pairs, bool is_streamed, Sums sums) {
+  constexpr int64_t kLeftBytes = kTilePairs * sizeof(Pair), kRightBytes = kPanel * sizeof(Pair);
+  _tile_zero(0);
+  _tile_zero(1);
+  if (BothHalves) {
+    _tile_zero(2);
+    _tile_zero(3);
+  }
+  for (int64_t p = 0; p < pairs; p += kTilePairs, strip += 2 * kTile, panel += 2 * kTile) {
+    if (is_streamed) fetch_ahead(panel, 2 * kTile);
+    _tile_loadd(4, strip, kLeftBytes);
+    _tile_stream_loadd(6, panel, kRightBytes);
+    _tile_dpbf16ps(0, 4, 6);
+    _tile_stream_loadd(7, panel + kLanes, kRightBytes);
+    _tile_dpbf16ps(1, 4, 7);
+    if (!BothHalves) continue;
+    _tile_loadd(5, strip + kTile, kLeftBytes);
+    _tile_dpbf16ps(2, 5, 6);
+    _tile_dpbf16ps(3, 5, 7);
+  }
+  _tile_stored(0, sums[0], sizeof sums[0]);
+  _tile_stored(1, sums[0] + kLanes, sizeof sums[0]);
+  if (!BothHalves) return;
+  _tile_stored(2, sums[kTileLines], sizeof sums[0]);
+  _tile_stored(3, sums[kTileLines] + kLanes, sizeof sums[0]);
+}
+
+void configure_tiles() {
+  alignas(64) static constexpr struct {
+    uint8_t palette = 1, reserved[15] = {};
+    uint16_t row_bytes[16] = {64, 64, 64, 64, 64, 64, 64, 64};
+    uint8_t rows[16] = {16, 16, 16, 16, 16, 16, 16, 16};
+  } kShapes;
+  asm volatile("ldtilecfg %0" ::"m"(kShapes));  // GCC 12's intrinsic says that it reads only 8 bytes
+}
+
+void multiply_rounded(Source left, int64_t depth, const Pair* packed, Matrix out, bool accumulate, Arithmetic how) {
+  const int64_t pairs = pairs_in(depth);
+  Pair* strips = scratch<0>(round_up(out.rows, kStrip) * pairs);
+#pragma omp parallel
+  {
+    for_each_tile(left, out.rows, depth, [&](int64_t row, int64_t k) {
+      Pair* tile = strips + row / kStrip * kStrip * pairs + k / 2 * kStrip + row % kStrip * kTilePairs;
+      pack_tile<true>(left.from(row, k), out.rows - row, depth - k, tile, kTilePairs);
+    });
+    asm volatile("" ::: "memory");  // the compiler does not know what a tile's load reads
+    if (how == kAmx) configure_tiles();
+    multiply_panels(packed, depth, out, accumulate, [&](int64_t row, int64_t rows, const Pair* panel, Sums sums) {
+      if (how != kAmx) return dot_pairs(strips + row * pairs, rows, panel, pairs, sums);
+      (rows > kTileLines ? dot_tiles<true> : dot_tiles<false>)(strips + row * pairs, panel, pairs, row == 0, sums);
+    });
+    if (how == kAmx) _tile_release();
+  }
+}
+
+void pack_rounded(Source weight, int64_t outputs, int64_t inputs, Pair* packed) {
+#pragma omp parallel
+  for_each_tile(weight, round_up(outputs, kPanel), inputs, [&](int64_t output, int64_t k) {
+    Pair* tile = packed + output / kPanel * kPanel * pairs_in(inputs) + k / 2 * kPanel + output % kPanel;
+    pack_tile<false>(weight.from(output, k), outputs - output, inputs - k, tile, kPanel);
+  });
+}
+
+#endif
+
+}  // namespace
+
+Arithmetic best_bf16_arithmetic() {
+#ifdef MAGE_BF16
+  unsigned a = 0, b = 0, c = 0, d = 0;
+  if (!__get_cpuid_count(7, 1, &a, &b, &c, &d) || !(a >> 5 & 1)) return kWidened;
+#ifdef __linux__
+  constexpr int kRequestPermission = 0x1023, kTileData = 18;  // Linux lends the tiles only when asked
+  __get_cpuid_count(7, 0, &a, &b, &c, &d);
+  if (d >> 22 & 1 && syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0) return kAmx;
+#endif
+  return kAvx512Bf16;
+#else
+  return kWidened;
+#endif
+}
+
+void pack_pairs(Source weight, int64_t outputs, int64_t inputs, uint32_t* packed, [[maybe_unused]] Arithmetic how) {
+#ifdef MAGE_BF16
+  if (how != kWidened) return pack_rounded(weight, outputs, inputs, packed);
+#endif
+#pragma omp parallel for schedule(static)
+  for (int64_t first = 0; first < outputs; first += kPanel) {
+    const auto number = [&](int64_t output, int64_t k) -> Pair {
+      return output < outputs && k < inputs ? *static_cast<const uint16_t*>(weight.from(output, k).data) : 0;
+    };
+    Pair* panel = packed + first * pairs_in(inputs);
+    for (int64_t p = 0; p < pairs_in(inputs); ++p)
+      for (int64_t j = 0; j < kPanel; ++j)
+        panel[p * kPanel + j] = number(first + j, 2 * p) | number(first + j, 2 * p + 1) << 16;
+  }
+}
+
+void multiply_pairs(Matrix input, const uint32_t* packed, Matrix out, bool accumulate, [[maybe_unused]] Arithmetic how) {
+#ifdef MAGE_BF16
+  if (how != kWidened)
+    return multiply_rounded({input.data, input.stride, 1, false}, input.columns, packed, out, accumulate, how);
+#endif
+  multiply_widened(input, packed, out, accumulate);
+}
+
+#ifdef MAGE_BF16
+void rounded_product(Source left, Source right, int64_t depth, Matrix out, bool accumulate, Arithmetic how) {
+  const int64_t step = round_up(ceil_div(depth, ceil_div(depth, kDepth)), kTileDepth);
+  Pair* packed = scratch<1>(round_up(std::min(out.columns, kColumns), kPanel) * pairs_in(step));
+  for (int64_t first = 0; first < out.columns; first += kColumns)
+    for (int64_t k = 0; k < depth; k += step) {
+      const int64_t columns = std::min(kColumns, out.columns - first), deep = std::min(step, depth - k);
+      pack_rounded(right.from(k, first).transposed(), columns, deep, packed);
+      for (int64_t row = 0; row < out.rows; row += kRows) {
+        const Matrix part{out.row(row) + first, out.stride, std::min(kRows, out.rows - row), columns};
+        multiply_rounded(left.from(row, k), deep, packed, part, accumulate || k > 0, how);
+      }
+    }
+}
+#endif
+
+}  // namespace mage
