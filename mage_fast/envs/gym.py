@@ -4,8 +4,9 @@ import inspect
 import logging
 import os
 import random
+import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -25,6 +26,7 @@ _MAX_DRAWS = 200  # one draw in five is a test task
 _GEM_MAX_TURNS = 100  # no GEM game allows more
 # These draw from sets, so each process would make its own task from a seed.
 _NEED_HASH_SEED = ("rg:isomorphic_strings", "rg:polynomial_multiplication", "rg:ransom_note")
+_importing = threading.Lock()  # a user's file must run once
 
 
 class _OwnRandomness:
@@ -49,14 +51,17 @@ class _OwnRandomness:
 class Gym:
     caveat = "Training and test tasks have different seeds, but may be alike."
     revision = REVISION
+    thread_safe = False
     _text_is_task = False  # whether the first observation is all there is to a task
 
     def __init__(self, source: str, /, **options: object) -> None:
         self._name = f"gym:{source}"
-        self._randomness = _OwnRandomness(0)
-        with self._randomness:
+        self._randomness: AbstractContextManager[None] = _OwnRandomness(0)
+        with _importing, self._randomness:
             make = find_callable(source, "environment", "class")
-        self._create(partial(make, **typed_options(make, options, self.revision)))
+            typed = typed_options(make, options, self.revision)
+        self._create(partial(make, **typed))
+        self.thread_safe = self._attribute("thread_safe", False)
         self.rules = self._attribute("rules", "Do the task below.")
         limit = getattr(getattr(self._env, "spec", None), "max_episode_steps", None)
         if limit := self._attribute("max_turns", limit):
@@ -119,7 +124,8 @@ class Gym:
             raise UsageError(f"{self._name} needs methods reset(self, seed) and step(self, action)") from None
 
     def _start(self) -> tuple[str, Mapping[str, Any]]:
-        self._randomness = _OwnRandomness(self._seed)
+        # Threads cannot each have the process-wide generators, and a task must be the same without threads.
+        self._randomness = nullcontext() if self.thread_safe else _OwnRandomness(self._seed)
         with self._randomness:
             result = self._env.reset(seed=self._seed)
         return self._unpack("reset", result, ("observation", "info"))

@@ -18,6 +18,10 @@ from mage_fast.rollout.engine import MAX_LIVE_TRIALS, Engine, run_trials
 from mage_fast.rollout.schedule import Schedule
 
 _FEW_TURNS = 6
+_CAPPED = (
+    "only {workers} of {trials} trials are sampled at once, as each needs a worker of its own: raise "
+    "--env-workers, or set thread_safe = True in an environment whose instances can run in threads"
+)
 Place: TypeAlias = tuple[int, int, Task]  # a trial's group, its number there, and its task
 
 
@@ -37,9 +41,11 @@ class Rollout:
     ) -> list[Trial]:
         """Leaves out the trials whose environment failed."""
         seed, pool = partial(derive_seed, self.schedule.settings.seed, occasion), self.schedule.env.pool
-        at_once = pool.size if pool else MAX_LIVE_TRIALS
+        at_once = pool.capacity if pool else MAX_LIVE_TRIALS
 
         def play_batches(batches: Sequence[list[Place]]) -> list[list[Trial | EnvFailure]]:
+            if at_once < min(count := sum(map(len, batches)), MAX_LIVE_TRIALS):
+                self.failures.warn_once("capped", _CAPPED.format(workers=at_once, trials=count))
             watch = Watch(self.failures)
             trials = (
                 watch.over(self.schedule.trial(task, group, seed(group, trial)), task)

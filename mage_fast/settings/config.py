@@ -40,7 +40,7 @@ class Config:
     env_option: dict[str, object] = field(
         default_factory=dict, metadata={"help": "an option of the environment; may be repeated"}
     )
-    env_workers: int | None = _setting(None, "processes that each run one trial's environment", 0, 512)
+    env_workers: int | None = _setting(None, "processes that run the trials' environments", 0, 512)
     env_timeout: float | None = _setting(None, "seconds that a worker may take over one call", 0.01, 10**6)
     algo: str = _setting("mage", "how the model learns, from rewards or from an expert")
     expert: str = _setting(ENV_EXPERT, "whom to imitate: env, or a JSON Lines file of chat messages")

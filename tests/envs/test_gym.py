@@ -10,12 +10,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from mage_fast import doctor
 from mage_fast.base.errors import UsageError
+from mage_fast.base.user_code import pinned_files
 from mage_fast.envs.gym import Gem, Gym
 from mage_fast.envs.host.finding import env_factory
 from mage_fast.envs.host.loading import load_env
 from places import ROOT
-from running import read, rows_of, run
+from running import exits, read, rows_of, run
 
 pytestmark = pytest.mark.usefixtures("in_an_empty_folder")
 engines = pytest.mark.engines
@@ -311,6 +313,15 @@ def test_an_iteration_trains_on_gem(monkeypatch):
     out = run(f"--env gem:{GUESS} --iterations 1 --max-reply-tokens 4")
     assert read(f"{out}/metrics.jsonl")[0]["grad_norm"] > 0
     assert {0, 1} <= {row["reward"] for row in rows_of(out)}
+
+
+def test_a_class_that_says_it_is_thread_safe_gets_no_generators_of_its_own(capsys):
+    assert not dice().thread_safe
+    pinned_files.clear()
+    assert dice("max_turns = 4", "thread_safe = True").thread_safe
+    with exits(1):  # so one that does draw from them is found out, with or without workers
+        doctor.main(["--env", "gym:dice.py:Dice"])
+    assert re.search("^side by side +FAILED", capsys.readouterr().out, re.MULTILINE)
 
 
 def test_a_wrapper_hides_neither_the_rules_nor_the_turn_limit():

@@ -1,5 +1,8 @@
 """The trial schedule against an engine that is not our sampler."""
 
+import time
+from contextlib import closing
+
 import pytest
 
 from mage_fast.envs.host.failures import FailureLog
@@ -36,6 +39,22 @@ class Endpoint:
         self.live.discard(trial)
 
 
+class Batching(Endpoint):
+    """Answers only when it has a batch of the given size, or has waited in vain."""
+
+    def __init__(self, answer, size):
+        super().__init__(answer)
+        self._size, self._deadline, self.batches = size, time.monotonic() + 30, []
+
+    def step(self, sampling):
+        if len(self.open) < self._size and time.monotonic() < self._deadline:
+            time.sleep(0.001)
+            return {}
+        batch, self.open = self.open, {}
+        self.batches.append(len(batch))
+        return {trial: self._answer(request) for trial, request in batch.items()}
+
+
 def echo(request):
     return Reply(request.prompt, (), None, True)
 
@@ -62,17 +81,33 @@ def test_trials_that_are_given_up_are_released():
     assert (engine.most_live, engine.live) == (2, set())
 
 
-@pytest.mark.parametrize("workers", [0, 2])
-def test_whole_groups_are_played_with_no_model(workers):
-    tokenizer, env = tiny_tokenizer([]), load_env("toy_envs:Echo", {}, workers)
+def play(env, new_engine, groups, size, warn=print):
+    tokenizer = tiny_tokenizer([])
     limits = {"max_turns": 2, "max_reply_tokens": 99, "max_context_tokens": 9999}
     settings = part(RolloutSettings, actions="text", prompt_format="plain", **limits)
     chat = chat_format(tokenizer, [tokenizer.eos_token_id], settings)
-    engine = Endpoint(lambda request: written_text(chat, request, "<action>go</action><remark>On.</remark>"))
-    rollout = Rollout(Schedule(env, chat, memory_named("both"), settings), engine, FailureLog(print))
-    try:
-        trials = rollout.play([[Task(group, "train")] * 2 for group in range(2)], 1, Sampling())
-    finally:
-        env.close()
+    engine = new_engine(
+        lambda request: written_text(chat, request, "<action>go</action><remark>On.</remark>")
+    )
+    rollout = Rollout(Schedule(env, chat, memory_named("both"), settings), engine, FailureLog(warn))
+    with closing(env):
+        return rollout.play([[Task(group, "train")] * size for group in range(groups)], 1, Sampling()), engine
+
+
+@pytest.mark.parametrize(
+    ("thread_safe", "workers", "batch"), [(True, 0, 64), (True, 1, 64), (True, 3, 64), (False, 2, 2)]
+)
+def test_workers_cap_the_batch_only_if_they_cannot_be_shared_and_say_so(thread_safe, workers, batch):
+    env, warnings = load_env("unsafe_envs:Sleepy", {"seconds": 0, "thread_safe": thread_safe}, workers), []
+    trials, engine = play(env, lambda answer: Batching(answer, batch), 8, 8, warnings.append)
+    assert set(engine.batches) == {batch}
+    assert [[episode.success for episode in trial.episodes] for trial in trials] == [[True] * 3] * 64
+    assert len(warnings) == (not thread_safe)
+    assert all("2 of 64" in text and "--env-workers" in text and "thread_safe" in text for text in warnings)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_whole_groups_are_played_with_no_model(workers):
+    trials, _ = play(load_env("toy_envs:Echo", {}, workers), Endpoint, 2, 2)
     assert [trial.group for trial in trials] == [0, 0, 1, 1]
     assert all([episode.reward for episode in trial.episodes] == [2, 2, 2] for trial in trials)

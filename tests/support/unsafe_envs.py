@@ -4,6 +4,7 @@ import ctypes
 import os
 import subprocess
 import sys
+import threading
 import time
 from dataclasses import replace
 from enum import StrEnum
@@ -18,9 +19,9 @@ class Sleepy(Walk):
 
     variants = ()
 
-    def __init__(self, length: int = 2, seconds: float = 0.1, log: str = ""):
+    def __init__(self, length: int = 2, seconds: float = 0.1, log: str = "", thread_safe: bool = False):
         super().__init__(length)
-        self._seconds, self._log = seconds, log
+        self._seconds, self._log, self.thread_safe = seconds, log, thread_safe
 
     def step(self, action):
         began = time.monotonic()
@@ -57,6 +58,45 @@ class Faulty(Doors):
         if self._prize < self._broken and (not self._after or os.path.exists(self._after)):
             return FAULTS[self._fault]()
         return super().step(action)
+
+
+class SharedFaulty(Faulty):
+    thread_safe = True
+
+
+class Tenant:
+    """Counts its steps, and commits the fault that an action names. Notes each reset and close in a file."""
+
+    rules = "Count."
+    thread_safe = True
+    meeting = threading.Barrier(64, timeout=30)
+
+    def __init__(self, tells_process: bool = False):
+        self._place = f" in {os.getpid()}" if tells_process else ""
+
+    def reset(self, seed, split):
+        self._steps = self._seed = seed
+        self._note("resets", os.getpid())
+        return self.restart()
+
+    def restart(self):
+        return Step(f"Start{self._place}.")
+
+    def step(self, action):
+        if action in FAULTS:
+            return FAULTS[action]()
+        if action == "meet":
+            self.meeting.wait()
+        time.sleep(0.01)
+        self._steps += 1
+        return Step(str(self._steps))
+
+    def close(self):
+        self._note("closes", self._seed)
+
+    def _note(self, name, value):
+        with open(name, "a") as file:
+            file.write(f"{value}\n")
 
 
 class Move(StrEnum):

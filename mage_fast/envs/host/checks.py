@@ -98,6 +98,7 @@ _ATTRIBUTES = {
         lambda value: _is_finite(value) and 0.01 <= value <= 10**6,
         "from 0.01 to 1e6 seconds",
     ),
+    "thread_safe": (lambda value: isinstance(value, bool), "True or False"),
     "max_turns": (_is_count, "a positive integer"),
     "cases": (_is_count, "a positive integer"),
     "reward_scale": (_is_finite, "a finite number"),

@@ -50,7 +50,9 @@ class _Script:
 
 
 def examine(env: EnvSpec, elsewhere: EnvSpec) -> Iterator[Verdict]:
-    """`elsewhere` is the same environment, in a process with another hash seed."""
+    """`elsewhere` is the same environment, in one worker with another hash seed."""
+    together = elsewhere
+    env, elsewhere = _without_sharing(env), _without_sharing(elsewhere)
     scripts: list[_Script] = []
     checks: dict[str, Callable[[], str]] = {
         "steps": partial(_steps, env, scripts),
@@ -61,6 +63,8 @@ def examine(env: EnvSpec, elsewhere: EnvSpec) -> Iterator[Verdict]:
     }
     if not env.pool:
         checks["side by side"] = partial(_side_by_side, env, scripts)
+    if env.thread_safe:
+        checks["threads"] = partial(_threads, together, scripts)
     if env.held_out or env.variants:
         checks["held out"] = partial(_held_out, env)
     if env.has_expert:
@@ -74,6 +78,11 @@ def examine(env: EnvSpec, elsewhere: EnvSpec) -> Iterator[Verdict]:
             yield Verdict(name, "FAILED", str(fault), getattr(fault, "trace", ""))
             if name in ("steps", "same seed"):  # the others build on these
                 return
+
+
+def _without_sharing(env: EnvSpec) -> EnvSpec:
+    """One trial to a worker, so that only the check of threads fails for their sake."""
+    return replace(env, at_once=env.pool.size) if env.pool else env
 
 
 def _tasks(env: EnvSpec, count: int = 0) -> list[Task]:
@@ -156,6 +165,16 @@ def _side_by_side(env: EnvSpec, scripts: Sequence[_Script]) -> str:
     advice = "instances disturb each other, as by random.seed() or a class's attribute"
     _compare(scripts, seen, advice)
     return "instances do not disturb each other"
+
+
+def _threads(env: EnvSpec, scripts: Sequence[_Script]) -> str:
+    apart = _replays(_without_sharing(env), scripts)
+    expected = [replace(script, seen=seen) for script, seen in zip(scripts, apart, strict=True)]
+    advice = (
+        "thread_safe is set, but instances disturb each other, as by random.seed() or a class's attribute"
+    )
+    _compare(expected, _replays(env, scripts), advice)
+    return f"{len(scripts)} instances in one worker play as they do alone"
 
 
 def _expert(env: EnvSpec) -> str:

@@ -36,6 +36,10 @@ class EnvFailure(UsageError):
 class EnvTimeout(EnvFailure):
     """A call took longer than `--env-timeout`."""
 
+    @classmethod
+    def after(cls, seconds: float, call: str, stack: str) -> "EnvTimeout":
+        return cls(f"{call} took longer than --env-timeout {seconds:g}", stack)
+
 
 class MostTrialsFailed(EnvFailure):
     """With the commonest cause, and its traceback."""
@@ -63,9 +67,12 @@ class FailureLog:
         return [outcome for outcome in outcomes if not isinstance(outcome, EnvFailure)]
 
     def show(self, failure: EnvFailure) -> None:
-        if (kind := _kind(failure)) not in self._shown:
+        self.warn_once(_kind(failure), f"a trial was dropped, as {failure}\n{failure.trace}".rstrip())
+
+    def warn_once(self, kind: object, text: str) -> None:
+        if kind not in self._shown:
             self._shown.add(kind)
-            self._warn(f"a trial was dropped, as {failure}\n{failure.trace}".rstrip())
+            self._warn(text)
 
 
 class Watch:

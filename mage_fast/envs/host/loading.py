@@ -14,6 +14,7 @@ from mage_fast.envs.host.failures import EnvFailure
 from mage_fast.envs.host.finding import env_factory
 from mage_fast.envs.host.instances import Instance, LocalInstance
 from mage_fast.envs.host.pool import WorkerPool
+from mage_fast.envs.host.remote import RemoteInstance
 from mage_fast.envs.host.worker import recipe_for
 from mage_fast.envs.population import whole_shares
 from mage_fast.settings.config import REVISION
@@ -34,8 +35,10 @@ class EnvSpec(EnvFacts):
     held_out: tuple[str, ...] = ()
     ceilings: Callable[[dict[str, float], int], dict[str, float]] | None = None
     caveat: str = ""
+    thread_safe: bool = False
     variants: dict[str, "EnvSpec"] = field(default_factory=dict)  # for evaluation, by their options
     pool: WorkerPool | None = None  # shared with the variants
+    at_once: int = 1  # of the jobs of `run`
 
     def using(
         self, use: Callable[[Instance], Generator[Asked, Any, Result]]
@@ -52,7 +55,7 @@ class EnvSpec(EnvFacts):
 
     def run(self, jobs: Iterable[Waiting[Result]]) -> list[Result]:
         """For jobs that each use one instance, and no model."""
-        return run_together(jobs, self.pool.size if self.pool else 1)
+        return run_together(jobs, self.at_once)
 
     def close(self) -> None:
         """Ends the workers. Later use starts new ones."""
@@ -62,7 +65,7 @@ class EnvSpec(EnvFacts):
 
 _PLAIN_ATTRIBUTES = (
     *("max_turns", "reward_scale", "timeout_reward", "no_action_reward", "cases", "ceilings"),
-    *("caveat", "choice_caveat", "default_workers", "default_timeout"),
+    *("caveat", "choice_caveat", "default_workers", "default_timeout", "thread_safe"),
 )
 
 
@@ -81,20 +84,22 @@ def load_env(
     if size and "__main__" in name.split(":"):
         raise UsageError(f"a worker cannot import {name}: name its file, or set --env-workers 0")
     timeout = timeout or attributes.get("default_timeout", EnvSpec.default_timeout)
-    pool = WorkerPool(size, timeout, hash_seed) if size else None
+    variants = {
+        ", ".join(f"{key}={value}" for key, value in changed.items()): {**options, **changed}
+        for changed in changes
+    }
+    theirs = {label: _read_attributes(name, chosen, revision)[0] for label, chosen in variants.items()}
+    is_shared = all(each.get("thread_safe") for each in (attributes, *theirs.values()))
+    pool = WorkerPool(size, timeout, hash_seed, is_shared) if size else None
 
-    def source(chosen: Mapping[str, object]) -> Callable[[], Instance]:
-        if pool:
-            return partial(pool.instance, recipe_for(name, chosen, revision))
-        return partial(LocalInstance, env_factory(name, chosen, revision))
+    def spec(chosen: Mapping[str, object], **fields: Any) -> EnvSpec:
+        if not pool:
+            return EnvSpec(new_instance=partial(LocalInstance, env_factory(name, chosen, revision)), **fields)
+        remote = partial(RemoteInstance, pool, recipe_for(name, chosen, revision))
+        return EnvSpec(new_instance=remote, pool=pool, at_once=pool.capacity, **fields)
 
-    variants = {}
-    for changed in changes:
-        label, chosen = ", ".join(f"{key}={value}" for key, value in changed.items()), {**options, **changed}
-        variants[label] = EnvSpec(
-            new_instance=source(chosen), **_read_attributes(name, chosen, revision)[0], pool=pool
-        )
-    return EnvSpec(new_instance=source(options), **attributes, variants=variants, pool=pool)
+    specs = {label: spec(chosen, **theirs[label]) for label, chosen in variants.items()}
+    return spec(options, **attributes, variants=specs)
 
 
 @users_folder()

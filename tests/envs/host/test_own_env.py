@@ -198,6 +198,13 @@ def test_an_edit_reaches_no_worker_of_a_run_that_has_begun():
     assert env.run([env.using(play)]) == [-5]
 
 
+def test_the_doctor_finds_instances_that_cannot_share_a_worker(capsys):
+    changes = (TURNS, f"{TURNS}; thread_safe = True", f"self.prize = {DRAW}", f"type(self).prize = {DRAW}")
+    with exits(1):
+        doctor.main(f"{edited(*changes)} --env-workers 2".split())
+    assert re.findall(r"^(.*?) +FAILED", capsys.readouterr().out, re.MULTILINE) == ["threads"]
+
+
 def test_the_doctor_names_a_missing_method():
     with pytest.raises(UsageError, match="has no restart"):
         doctor.main(edited("def restart", "def begin").split())

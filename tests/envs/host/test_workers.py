@@ -50,7 +50,9 @@ def test_a_turn_of_64_sleeping_trials_costs_about_one_sleep():
 
 def test_the_pool_is_bounded_and_its_workers_are_used_again(capsys):
     run("--env unsafe_envs:Sleepy --env-option seconds=0.01 --env-option log=log --env-workers 3")
-    assert "Task     unsafe_envs:Sleepy: 3 episodes" in capsys.readouterr().out
+    shown = capsys.readouterr()
+    assert "Task     unsafe_envs:Sleepy: 3 episodes" in shown.out
+    assert shown.err.count("only 3 of 8 trials are sampled at once") == 1
     steps = steps_logged()
     assert len({pid for pid, *_ in steps} - {os.getpid()}) == 3
     assert max(sum(began <= moment < ended for _, began, ended in steps) for _, moment, _ in steps) == 3
@@ -124,6 +126,17 @@ def test_a_failing_trial_is_shown_and_dropped(fault, workers, cause, has_traceba
         assert_all_end("pids")
 
 
+def test_a_crash_costs_the_same_trials_in_a_shared_worker(capsys):
+    flags = f"{FAULTY} --env-option fault=crashes"
+    apart = run(f"{flags} --env-option after=apart --env-workers 6", "apart")
+    shared = run(
+        f"{flags} --env-option after=shared --env-workers 1 --env unsafe_envs:SharedFaulty", "shared"
+    )
+    assert played(shared) == played(apart)
+    assert read("shared/metrics.jsonl")[0]["failed_trials"] == 2
+    assert "sampled at once" not in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("algo", ["mage", "rloo", "sft", "stepagent-implicit", "stepagent-inverse"])
 def test_a_step_whose_group_failed_is_left_out(algo):
     (metrics,) = read(run(f"{FAULTY} --algo {algo} --updates-per-iteration 3") + "/metrics.jsonl")
@@ -185,9 +198,10 @@ def test_leaving_the_debugger_ends_the_run(monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM, signal.SIGINT])
-def test_no_process_outlives_the_trainer(number):
+@pytest.mark.parametrize("workers", ["--env-workers 6", "--env-workers 2 --env unsafe_envs:SharedFaulty"])
+def test_no_process_outlives_the_trainer(number, workers):
     flags = f"{SMALL} {FAULTY} --env-option fault=hangs --env-option pids=pids --env-option after=run"
-    command = [sys.executable, "-m", "mage_fast.train", *f"{flags} --env-workers 6 --out run".split()]
+    command = [sys.executable, "-m", "mage_fast.train", *f"{flags} {workers} --out run".split()]
     with subprocess.Popen(command, env=WITH_TESTS) as trainer:
         while not os.path.exists("run/config.json"):
             assert trainer.poll() is None
