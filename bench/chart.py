@@ -24,10 +24,11 @@ def main() -> None:
         figure.subplots(len(races), squeeze=False)[:, 0], races.items(), strict=True
     ):
         timed = {who: result for who, result in race["contenders"].items() if "seconds" in result}
-        colours = ["#1f6fb2"] + ["#b0b0b0"] * (len(timed) - 1)
+        colours = ["#1f6fb2" if who.startswith("mage_fast") else "#b0b0b0" for who in timed]
         bars = axes.barh(list(timed), [result["seconds"] for result in timed.values()], color=colours)
         labels = [
-            f"{result['seconds']:,.0f} s" + (f"  ({result['ratio']:.1f}x)" if result["ratio"] != 1 else "")
+            f"{result['seconds']:,.{int(result['seconds'] < 10)}f} s"
+            + (f"  ({result['ratio']:.1f}x)" if result["ratio"] != 1 else "")
             for result in timed.values()
         ]
         axes.bar_label(bars, labels, padding=4)
@@ -35,7 +36,9 @@ def main() -> None:
         axes.set(xticks=[], xmargin=0.2)
         axes.invert_yaxis()
         axes.spines[["top", "right", "bottom"]].set_visible(False)
-    figure.suptitle(f"One iteration: {results['model']}; {results['hardware']}", fontsize=10)
+    figure.suptitle(
+        f"One iteration in {results['precision']}: {results['model']}\n{results['hardware']}", fontsize=10
+    )
     figure.savefig(arguments.picture, dpi=110)
 
 

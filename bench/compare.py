@@ -24,7 +24,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     )
     arguments = parser.parse_args(argv)
     new, old = read_results(arguments.results), read_results(arguments.baseline)
-    for key in ("size", "device", "model"):
+    for key in ("size", "device", "precision", "model"):
         if new[key] != old[key]:
             raise UsageError(f"the results' {key} is {new[key]}, and the baseline's is {old[key]}")
     before, after = dict(_ratios(old)), dict(_ratios(new))

@@ -16,6 +16,8 @@ def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="the stated models, as in the published figures")
     parser.addoption("--smoke", action="store_true", help="once each at a toy size, to see that they run")
     parser.addoption("--layers", type=int, metavar="N", help="of the default, shallow model")
+    parser.addoption("--precision", choices=("auto", "fp32", "bf16"), default="auto", help="as a run's")
+    parser.addoption("--ours-only", action="store_true", help="no rivals, as for profiling")
     parser.addoption("--rounds", type=int, metavar="N", help="of every benchmark, in place of its own number")
     parser.addoption("--results", type=Path, default=LATEST, metavar="FILE", help="where the JSON goes")
 
@@ -30,7 +32,7 @@ def pytest_configure(config):
 
 def chosen_setting(config):
     size = "full" if config.getoption("full") else "smoke" if config.getoption("smoke") else "quick"
-    return Setting.here(size, config.getoption("layers"))
+    return Setting.here(size, config.getoption("layers"), config.getoption("precision"))
 
 
 @pytest.fixture(scope="session")
@@ -45,6 +47,8 @@ def setting(pytestconfig):
 def race(benchmark, setting, pytestconfig):
     def run(name, contenders, work, rounds=9):
         benchmark.group = name.partition(":")[0]
+        if pytestconfig.getoption("ours_only"):
+            contenders = contenders[:1]
         RACES[name] = run_race(
             benchmark, setting, contenders, work, pytestconfig.getoption("rounds") or rounds
         )

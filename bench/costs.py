@@ -39,10 +39,17 @@ def cached_bytes(setting: Setting, tokens: int) -> int:
     return 2 * tokens * setting.attention.key_heads * setting.attention.key_dim * setting.dtype.itemsize
 
 
-def iteration_work(setting: Setting, rows: Sequence[CreditedRow], with_attention: bool = False) -> Work:
+def iteration_work(setting: Setting, rows: Sequence[CreditedRow]) -> Work:
     """Its tokens are the sampled ones, which every trainer must produce and train on."""
     tree, sampled = whole_tree(rows), sum(len(credited.row.reply_ids) for credited in rows)
     flops = 2 * (layer_weights(setting) * len(tree.tokens) + head_weights(setting) * sampled)
-    if with_attention:
-        flops += setting.model_config.num_hidden_layers * attention_flops(setting, tree.depths)
+    flops += setting.model_config.num_hidden_layers * attention_flops(setting, tree.depths)
     return Work(sampled, PASSES * flops)
+
+
+def decoding_work(setting: Setting, prefix: int, batch: int, steps: int) -> Work:
+    """Each step reads the weights once, and the shared prefix's keys and values once."""
+    layers, weights = setting.model_config.num_hidden_layers, layer_weights(setting) + head_weights(setting)
+    flops = steps * 2 * weights + layers * attention_flops(setting, range(prefix, prefix + steps))
+    cached = layers * cached_bytes(setting, prefix + batch * steps // 2)
+    return Work(steps * batch, batch * flops, steps * (weights * setting.dtype.itemsize + cached))

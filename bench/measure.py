@@ -7,7 +7,7 @@ import re
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache, partial
 from pathlib import Path
 from statistics import median
@@ -16,6 +16,7 @@ from typing import NamedTuple
 import torch
 
 from bench.setting import Setting
+from mage_kernels.product import product
 
 # The side of a square matrix product, and the floats that are read.
 _PROBES = {"smoke": (256, 2**20), "quick": (1536, 2**27), "full": (2304, 2**27), "gpu": (8192, 2**29)}
@@ -39,17 +40,38 @@ def seconds_of(work: Callable[[], object]) -> float:
 
 
 def machine_rates(setting: Setting) -> Rates:
+    """Each is the best of several ways, since a slow one would flatter us."""
     side, floats = _PROBES["gpu" if setting.on_gpu and setting.size != "smoke" else setting.size]
-    a, b, out = setting.normal(3, side, side)
     memory = torch.ones(floats, device=setting.device) if setting.on_gpu else _kept_ones(floats)
+    return Rates(2 * side**3 / _fastest(_products(setting, side)), memory.nbytes / _fastest(_reads(memory)))
 
+
+def _fastest(ways: Iterator[Callable[[], object]]) -> float:
     def typical(work: Callable[[], object]) -> float:
         work()
         return median(seconds_of(work) for _ in range(3))
 
-    # The best of the three layouts that training uses, since a slow one would flatter us.
-    fastest = min(typical(partial(torch.mm, *pair, out=out)) for pair in ((a, b), (a, b.T), (a.T, b)))
-    return Rates(2 * side**3 / fastest, memory.nbytes / typical(memory.sum))
+    return min(map(typical, ways))
+
+
+def _products(setting: Setting, side: int) -> Iterator[Callable[[], object]]:
+    """Torch's and ours, in the three layouts that training uses."""
+    wide = torch.randn(3, side, side, device=setting.device)
+    a, b, out = wide if setting.why_torch_crawls else wide.to(setting.dtype)  # then widening is torch's best
+    for pair in (a, b), (a, b.T), (a.T, b):
+        yield partial(torch.mm, *pair, out=out)
+    if not setting.on_gpu:
+        a, b, out = wide
+        for pair in (a, b), (a, b.T), (a.T, b):
+            yield partial(product, *pair, out=out)
+
+
+def _reads(memory: torch.Tensor) -> Iterator[Callable[[], object]]:
+    """A core fetches several streams at once faster than the one stream of a sum."""
+    yield memory.sum
+    yield partial(torch.dot, *memory.chunk(2))
+    for width in 2**12, 2**14:
+        yield partial(torch.mv, memory.view(-1, width), memory.new_ones(width))
 
 
 @cache

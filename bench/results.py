@@ -20,6 +20,7 @@ LATEST = Path(__file__).parent / "latest.json"
 
 
 def describe_run(setting: "Setting") -> dict[str, Any]:
+    from bench.setting import bf16_instructions
     from mage_kernels.selection import describe
 
     versions = library_versions()
@@ -30,7 +31,9 @@ def describe_run(setting: "Setting") -> dict[str, Any]:
         "format": FORMAT,
         "size": setting.size,
         "device": setting.device.type,
+        "precision": setting.precision,
         "hardware": f"{_processor()}, {os.cpu_count()} cores",
+        "bf16_instructions": bf16_instructions(),
         "kernels": describe(setting.kernels, setting.device),
         "model": setting.model_name,
         "versions": versions,
@@ -44,11 +47,16 @@ def read_results(path: Path) -> dict[str, Any]:
         raise UsageError(f"cannot read {path}: {error}") from error
     if not isinstance(results, dict) or results.get("format") != FORMAT or "races" not in results:
         raise UsageError(f"{path} does not hold benchmark results of format {FORMAT}")
-    return results
+    return {"precision": "fp32" if results.get("device") == "cpu" else "bf16"} | results  # if it names none
 
 
 def table(results: dict[str, Any]) -> str:
-    lines = [results[key] for key in ("hardware", "kernels", "model")]
+    instructions = ", ".join(results["bf16_instructions"]) or "none"
+    lines = [
+        f"{results['hardware']}; bf16 instructions: {instructions}",
+        results["kernels"],
+        results["model"],
+    ]
     lines.append(f"\n{'':36}{'time':>11}{'tokens/s':>13}{'peak MiB':>10}{'ratio':>9}{'of floor':>10}")
     for name, race in results["races"].items():
         low, high = (f"{flops / 1e9:,.0f}" for flops in race["rates"]["flops_range"])
@@ -63,7 +71,7 @@ def _figures(result: dict[str, Any]) -> str:
     seconds, peak, share = result["seconds"], result["peak_bytes"], result["share_of_floor"]
     time = f"{seconds:.2f} s" if seconds >= 1 else f"{1000 * seconds:.2f} ms"
     phases = [f"{phase} {taken:.1f} s" for phase, taken in result["phases"].items()]
-    if phases:  # the update is three of the floor's four passes
+    if phases and share:  # the update is three of the floor's four passes
         phases[-1] += f" at {0.75 * share * seconds / result['phases']['update']:.0%} of the GEMM rate"
     return (
         f"{time:>11}{result['tokens_per_second']:>13,.0f}{'' if peak is None else f'{peak / 2**20:,.0f}':>10}"

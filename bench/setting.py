@@ -26,15 +26,24 @@ _QUICK_LAYERS = {"cpu": 1, "cuda": 4}
 _GPU_GROUPS = 16
 
 
+def bf16_instructions() -> list[str]:
+    """Of this CPU."""
+    processor: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
+    return sorted(name for name, is_there in processor.items() if "bf16" in name and is_there)
+
+
 @dataclass(frozen=True)
 class Setting:
     size: Literal["smoke", "quick", "full"]
     device: torch.device
     quick_layers: int | None = None
+    precision: str = "fp32"
 
     @classmethod
-    def here(cls, size: Any, quick_layers: int | None = None) -> "Setting":
-        return cls(size, choose_device("auto"), quick_layers)
+    def here(cls, size: Any, quick_layers: int | None = None, precision: str = "auto") -> "Setting":
+        device = choose_device("auto")
+        is_wide = choose_dtype(precision, device) == torch.float32
+        return cls(size, device, quick_layers, "fp32" if is_wide else "bf16")
 
     @property
     def on_gpu(self) -> bool:
@@ -42,7 +51,14 @@ class Setting:
 
     @property
     def dtype(self) -> torch.dtype:
-        return choose_dtype("auto", self.device)
+        return choose_dtype(self.precision, self.device)
+
+    @property
+    def why_torch_crawls(self) -> str | None:
+        """The reason to skip a rival that multiplies in torch."""
+        if self.precision == "bf16" and not self.on_gpu and not bf16_instructions():
+            return "torch's bf16 is extremely slow without bf16 instructions"
+        return None
 
     @functools.cached_property
     def kernels(self) -> Kernels:

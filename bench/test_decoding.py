@@ -4,8 +4,8 @@ import pytest
 import torch
 from transformers import DynamicCache
 
-from bench.costs import cached_bytes, head_weights, layer_weights
-from bench.race import OURS, Contender, Work
+from bench.costs import decoding_work
+from bench.race import OURS, Contender
 from bench.rivals import llama_cpp
 from bench.rivals.flat_loop import generate
 from bench.trainer import Trainer
@@ -50,14 +50,14 @@ def transformers_generate(setting, batch, steps):
 @pytest.mark.parametrize("batch", [16, 64])
 def test_decoding(race, setting, batch, tmp_path):
     steps = 4 if setting.size == "smoke" else 16
-    weights = layer_weights(setting) + head_weights(setting)
-    cached = setting.model_config.num_hidden_layers * cached_bytes(setting, len(PREFIX) + batch * steps // 2)
-    work = Work(
-        steps * batch, steps * 2 * weights * batch, steps * (weights * setting.dtype.itemsize + cached)
-    )
+    work = decoding_work(setting, len(PREFIX), batch, steps)
     contenders = [
         Contender(OURS, lambda: our_sampler(setting, batch, steps)),
-        Contender("transformers generate, eager", lambda: transformers_generate(setting, batch, steps)),
+        Contender(
+            "transformers generate, eager",
+            lambda: transformers_generate(setting, batch, steps),
+            setting.why_torch_crawls,
+        ),
         Contender(
             "llama.cpp",
             lambda: llama_cpp.llama_cpp(setting, tmp_path, len(PREFIX), batch, steps),

@@ -1,4 +1,4 @@
-"""Ten times the episodes, or the groups. Here the floor counts attention too, so its share should hold."""
+"""Ten times the episodes, or the groups. The share of the floor should hold."""
 
 from dataclasses import replace
 
@@ -19,7 +19,7 @@ def test_growth(race, setting):
         Contender(
             name,
             lambda workload=workload: ours(setting, workload),
-            work=iteration_work(setting, workload.made_up_rows(), with_attention=True),
+            work=iteration_work(setting, workload.made_up_rows()),
         )
         for name, workload in workloads.items()
     ]

@@ -63,13 +63,14 @@ class Inputs:
 def test_head(race, setting):
     inputs = Inputs(setting, *(64, 32, 1024) if setting.size == "smoke" else stated_sizes(setting))
     compiled = torch.compile(inputs.plain_loss, backend="eager" if setting.size == "smoke" else "inductor")
+    crawls = setting.why_torch_crawls
     too_old = None if hasattr(F, "linear_cross_entropy") else "not in this torch"
     contenders = [
         kernel(OURS, inputs.ours),
-        kernel("bare matrix products", inputs.bare_products),
-        kernel("eager torch", lambda: inputs.gradients(inputs.plain_loss())),
-        kernel("torch.compile", lambda: inputs.gradients(compiled())),
-        kernel("F.linear_cross_entropy", inputs.linear_cross_entropy, too_old),
+        kernel("bare matrix products", inputs.bare_products, crawls),
+        kernel("eager torch", lambda: inputs.gradients(inputs.plain_loss()), crawls),
+        kernel("torch.compile", lambda: inputs.gradients(compiled()), crawls),
+        kernel("F.linear_cross_entropy", inputs.linear_cross_entropy, too_old or crawls),
         kernel("Liger", inputs.liger, unless_installed("liger_kernel") if setting.on_gpu else "needs a GPU"),
     ]
     race("head", contenders, inputs.work, rounds=3 if setting.size == "full" else 1)

@@ -1,9 +1,12 @@
 """Whole iterations: a rollout, its credit, and one optimiser step."""
 
+from dataclasses import replace
+from functools import partial
+
 import pytest
 
 from bench.costs import iteration_work
-from bench.race import OURS, Contender, unless_installed
+from bench.race import OURS, Contender, Work, unless_installed
 from bench.rivals.flat_loop import FlatLoop
 from bench.rivals.trl_grpo import trl_grpo
 from bench.trainer import iterating, ours
@@ -13,15 +16,22 @@ from bench.workloads import WORKLOADS
 @pytest.mark.parametrize("name", WORKLOADS)
 def test_iteration(race, setting, name):
     workload = setting.workload(name)
-    contenders = [
-        Contender(OURS, lambda: ours(setting, workload)),
+    work = iteration_work(setting, workload.made_up_rows())
+    contenders = [Contender(OURS, lambda: ours(setting, workload))]
+    if setting.precision == "bf16" and not setting.on_gpu:
+        wide, no_floor = replace(setting, precision="fp32"), Work(work.tokens)  # the race's rate is bf16's
+        contenders.append(Contender(f"{OURS} in fp32", lambda: ours(wide, workload), work=no_floor))
+    contenders.append(
         Contender(
             "flat loop (our re-implementation)",
             lambda: iterating(lambda: FlatLoop(setting, workload), workload),
-        ),
-    ]
-    if name == "single":
-        contenders.append(
-            Contender("TRL GRPOTrainer", lambda: trl_grpo(setting, workload), unless_installed("trl"))
+            setting.why_torch_crawls,
         )
-    race(f"iteration: {name}", contenders, iteration_work(setting, workload.made_up_rows()), rounds=1)
+    )
+    if name == "single":
+        skipped = unless_installed("trl") or setting.why_torch_crawls
+        contenders.append(Contender("TRL GRPOTrainer", lambda: trl_grpo(setting, workload), skipped))
+        if setting.precision == "bf16":
+            narrow = partial(trl_grpo, setting, workload, setting.dtype)
+            contenders.append(Contender("TRL, with no fp32 masters", narrow, skipped))
+    race(f"iteration: {name}", contenders, work, rounds=1)

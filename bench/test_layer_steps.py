@@ -14,8 +14,8 @@ STEPS = {  # width, whether the second input is a weight, the step
 
 @pytest.mark.parametrize("name", STEPS)
 def test_layer_steps(race, setting, name):
-    if setting.kernels.layers != "native":
-        pytest.skip("CPU kernels")
+    if setting.kernels.layers != "native" or setting.precision != "fp32":
+        pytest.skip("CPU kernels, timed in fp32")
     width, takes_weight, step = STEPS[name]
     x, other, upstream = torch.randn(3, 4096, width)
     inputs = x.requires_grad_(), (other[0] if takes_weight else other).requires_grad_()

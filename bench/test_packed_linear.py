@@ -11,8 +11,8 @@ from mage_kernels.product import linear
 
 @pytest.mark.parametrize("rows", [8, 64])
 def test_packed_linear(race, setting, rows):
-    if setting.kernels.layers != "native":
-        pytest.skip("a CPU kernel")
+    if setting.kernels.layers != "native" or setting.precision != "fp32":
+        pytest.skip("a CPU kernel, timed in fp32")
     x, weight = torch.randn(rows, 576), torch.randn(1024 if setting.size == "smoke" else 49152, 576)
     packed = PackedWeight(weight)
     contenders = [kernel(OURS, lambda: packed.linear(x)), kernel("F.linear", lambda: F.linear(x, weight))]
@@ -20,8 +20,8 @@ def test_packed_linear(race, setting, rows):
 
 
 def test_linear_with_gradients(race, setting):
-    if setting.kernels.layers != "native":
-        pytest.skip("a CPU kernel")
+    if setting.kernels.layers != "native" or setting.precision != "fp32":
+        pytest.skip("a CPU kernel, timed in fp32")
     rows = 64 if setting.size == "smoke" else 4096
     x, weight = inputs = torch.randn(rows, 576).requires_grad_(), torch.randn(1536, 576).requires_grad_()
     upstream = torch.randn(rows, 1536)

@@ -29,7 +29,9 @@ def test_paged_attention(race, setting):
         PageTables.build(paths, [1] * batch, setting.device),
         setting.normal(batch, shape.heads, shape.key_dim),
     )
-    copies = [pool[torch.tensor(paths)].transpose(1, 2).contiguous() for pool in (keys, values)]
+    copies = [
+        pool[torch.tensor(paths)].transpose(1, 2).contiguous().to(setting.dtype) for pool in (keys, values)
+    ]
     folded = query.view(batch, shape.key_heads, -1, shape.key_dim)  # so that SDPA too reads each key once
     contenders = [
         kernel(
@@ -38,7 +40,11 @@ def test_paged_attention(race, setting):
                 query, keys, values, tables, shape.scoring, setting.kernels.paged_attention
             ),
         ),
-        kernel("SDPA on a copy for each sequence", lambda: F.scaled_dot_product_attention(folded, *copies)),
+        kernel(
+            "SDPA on a copy for each sequence",
+            lambda: F.scaled_dot_product_attention(folded, *copies),
+            setting.why_torch_crawls,
+        ),
     ]
     work = Work(batch, attention_flops(setting, [SHARED + OWN - 1] * batch), cached_bytes(setting, pages))
     race("paged attention", contenders, work)

@@ -52,12 +52,15 @@ def test_speedups(race, setting, name):
     def with_kernels(*plain):
         return lambda: ours(setting, workload, **dict.fromkeys(plain, "reference"))
 
+    crawls = setting.why_torch_crawls
     contenders = [
         Contender(OURS, with_kernels()),
         Contender("no cache reuse", lambda: patched(with_kernels(), batching, **NO_REUSE)),
         Contender("no tree update", lambda: patched(with_kernels(), batches, split_into_trees=side_by_side)),
-        Contender("no fused head", with_kernels("head")),
-        Contender("no attention kernels", with_kernels("tree_attention", "paged_attention")),
-        Contender("no packed, fused layers", with_kernels("layers"), "CPU only" if setting.on_gpu else None),
+        Contender("no fused head", with_kernels("head"), crawls),
+        Contender("no attention kernels", with_kernels("tree_attention", "paged_attention"), crawls),
+        Contender(
+            "no packed, fused layers", with_kernels("layers"), "CPU only" if setting.on_gpu else crawls
+        ),
     ]
     race(f"speed-ups: {name}", contenders, iteration_work(setting, workload.made_up_rows()), rounds=1)

@@ -54,7 +54,7 @@ def test_tree_attention(race, setting):
     machine = Workload(setting.device, setting.dtype)
     contenders = [
         kernel(OURS, lambda: on(setting.kernels.tree_attention)),
-        kernel("masked SDPA", sdpa),
+        kernel("masked SDPA", sdpa, setting.why_torch_crawls),
         kernel("compiled FlexAttention", flex, None if setting.on_gpu else "no backward pass on a CPU"),
         *(
             kernel(f"our plan on {name}", lambda name=name: on(name), why_absent(name, machine))

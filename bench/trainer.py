@@ -65,7 +65,7 @@ class Trainer:
 
 def _planned(setting: Setting, workload: Workload) -> Settings:
     """As a run would plan it, but for the micro-batch, which the benchmarks state."""
-    settings = workload.settings()
+    settings = workload.settings(precision=setting.precision)
     with torch.device("meta"):
         shape = ModelShape.of(
             AutoModelForCausalLM.from_config(copy(setting.model_config)), source_is_bf16=False

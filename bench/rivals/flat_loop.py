@@ -1,10 +1,10 @@
 """The papers' data flow, as we re-implemented it in plain transformers. It is not the authors' code.
 
 It calls `generate` once per turn, keeps one row per call, rescores the rows, and trains on micro-batches of
-rows sorted by length, with logits on the replies alone.
+rows sorted by length, with logits on the replies alone. In bf16 it has 16-bit weights beside fp32 masters, as
+under FSDP, which saves autocast's copies.
 """
 
-import copy
 from collections.abc import Iterator
 from itertools import groupby
 from typing import Any
@@ -36,13 +36,13 @@ class FlatLoop:
     def __init__(self, setting: Setting, workload: Workload) -> None:
         self._setting, self._update = setting, setting.settings(workload).algorithm.update
         self.model: Any = setting.new_model("sdpa")
-        self._sampler = self.model
-        if setting.dtype != torch.float32:
-            self._sampler = copy.deepcopy(self.model).to(setting.dtype)
+        self._masters = {weight: weight.detach() for weight in self.model.parameters()}
+        for weight in self._masters:
+            weight.data, weight.grad_dtype = weight.data.to(setting.dtype), torch.float32
         if self._update.gradient_checkpointing:
             self.model.gradient_checkpointing_enable()
             self.model.train()
-        self._optimiser = torch.optim.AdamW(self.model.parameters(), self._update.lr, fused=True)
+        self._optimiser = torch.optim.AdamW(self._masters.values(), self._update.lr, fused=True)
 
     def roll_out(self, workload: Workload) -> list[CreditedRow]:
         return workload.credited(workload.play_in_step(self._answer))
@@ -55,11 +55,14 @@ class FlatLoop:
 
     def update(self, rows: list[CreditedRow]) -> None:
         self.backward(rows)
-        torch.nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
+        for weight, master in self._masters.items():
+            master.grad, weight.grad = weight.grad, None
+        torch.nn.utils.clip_grad_norm_(self._masters.values(), 1.0)
         self._optimiser.step()
         self._optimiser.zero_grad()
-        if self._sampler is not self.model:
-            self._sampler.load_state_dict(self.model.state_dict())
+        if self._setting.dtype != torch.float32:
+            for weight, master in self._masters.items():
+                weight.data.copy_(master)
 
     def backward(self, rows: list[CreditedRow]) -> None:
         batches, tokens = list(self._micro_batches(rows)), sum(_lengths(row)[1] for row in rows)
@@ -81,7 +84,7 @@ class FlatLoop:
         room = self._setting.cache_tokens // (len(requests[0].prompt) + requests[0].max_tokens)
         prompts = torch.tensor([tuple(request.prompt) for request in requests], device=self._setting.device)
         for part in prompts.tensor_split(-(-len(prompts) // room)):
-            replies += generate(self._sampler, part, requests[0].max_tokens).tolist()
+            replies += generate(self.model, part, requests[0].max_tokens).tolist()
         return [Reply(tuple(ids), (0.0,) * len(ids), None, False) for ids in replies]
 
     def _micro_batches(self, rows: list[CreditedRow]) -> Iterator[Batch]:
@@ -92,12 +95,9 @@ class FlatLoop:
 
     def _score(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """Log-probs at each reply token, [tokens, vocabulary], and the tokens that were sampled."""
-        device, dtype, reply = self._setting.device, self._setting.dtype, _lengths(batch[0])[1]
+        device, reply = self._setting.device, _lengths(batch[0])[1]
         ids = torch.tensor([(*each.row.prompt_ids, *each.row.reply_ids) for each in batch], device=device)
-        with torch.autocast(
-            device.type, torch.bfloat16, enabled=dtype == torch.bfloat16, cache_enabled=False
-        ):
-            logits = self.model(input_ids=ids[:, :-1], logits_to_keep=reply, use_cache=False).logits
+        logits = self.model(input_ids=ids[:, :-1], logits_to_keep=reply, use_cache=False).logits
         return logits.flatten(0, 1).log_softmax(-1, dtype=torch.float32), ids[:, -reply:].flatten()
 
 

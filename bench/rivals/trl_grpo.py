@@ -24,11 +24,13 @@ class _StepTimer(TrainerCallback):
         self.seconds = now() - self._started
 
 
-def trl_grpo(setting: Setting, workload: Workload) -> Run:
+def trl_grpo(setting: Setting, workload: Workload, weights: torch.dtype = torch.float32) -> Run:
+    """In bf16, fp32 weights are cast for every token. 16-bit ones are not, but round small updates away."""
     from datasets import Dataset
     from trl import GRPOConfig, GRPOTrainer
 
-    model, update = setting.new_model("sdpa"), setting.settings(workload).algorithm.update
+    model: Any
+    model, update = setting.new_model("sdpa").to(weights), setting.settings(workload).algorithm.update
     words = Tokenizer(models.WordLevel({f"w{i}": i for i in range(model.config.vocab_size)}, "w0"))
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     end = f"w{model.config.vocab_size - 1}"

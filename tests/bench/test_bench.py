@@ -1,6 +1,7 @@
 """The benchmarks must time the stated work, and both sides must do the same."""
 
 import json
+from dataclasses import replace
 from unittest.mock import patch
 
 import pytest
@@ -8,6 +9,7 @@ import torch
 
 from bench import compare
 from bench.costs import iteration_work, sequences, whole_tree
+from bench.measure import machine_rates
 from bench.rivals.flat_loop import FlatLoop
 from bench.setting import Setting
 from bench.test_speedups import NO_REUSE, side_by_side
@@ -25,10 +27,10 @@ TOY, FULL = (Setting(size, torch.device("cpu")) for size in ("smoke", "full"))
 @pytest.mark.parametrize(
     ("name", "sampled", "flat_per_distinct", "floor"),
     [
-        ("episodes", 1664, 12.7, 22.3),
-        ("thinking", 5120, 3.1, 39.5),
-        ("single", 1024, 4.2, 9.4),
-        ("paper", 20480, 2.0, 152),
+        ("episodes", 1664, 12.7, 25.3),
+        ("thinking", 5120, 3.1, 45.7),
+        ("single", 1024, 4.2, 10.2),
+        ("paper", 20480, 2.0, 182.5),
     ],
 )
 def test_each_workload_has_its_stated_size(name, sampled, flat_per_distinct, floor):
@@ -53,6 +55,30 @@ def test_the_flat_loop_does_the_same_work_for_the_same_gradient(name):
         assert relative_error(first.grad, second.grad) < 1e-4
 
 
+def test_both_sides_follow_the_precision_and_step_fp32_masters():
+    setting, workload = replace(TOY, precision="bf16"), TOY.workload("single")
+    ours, flat = Trainer(setting, workload), FlatLoop(setting, workload)
+    assert {ours.policy.kernels.dtype, flat.model.dtype} == {torch.bfloat16}
+    rows = ours.roll_out(workload)
+    ours.learner.backward(rows, 1)
+    flat.backward(rows)
+    for first, second in zip(ours.policy.parameters(), flat.model.parameters(), strict=True):
+        assert second.grad.dtype == torch.float32
+        assert relative_error(first.grad, second.grad) < 0.05
+    before = flat.model.lm_head.weight.clone()
+    flat.update(rows)
+    assert not torch.equal(before, flat.model.lm_head.weight)
+
+
+def test_torch_is_spared_bf16_where_the_processor_has_none():
+    with patch("bench.setting.bf16_instructions", list):
+        assert not TOY.why_torch_crawls
+        assert replace(TOY, precision="bf16").why_torch_crawls
+        with patch("torch.mm") as multiply:
+            machine_rates(replace(TOY, precision="bf16"))
+    assert {call.args[0].dtype for call in multiply.call_args_list} == {torch.float32}
+
+
 def test_turning_reuse_off_computes_every_row_whole_for_the_same_result():
     workload, outcomes = TOY.workload("episodes"), []
     for off in (False, True):
@@ -72,13 +98,13 @@ def test_turning_reuse_off_computes_every_row_whole_for_the_same_result():
     assert flat_stats.update_tokens == sum(len(ids) for ids in {ids[:-1] for ids in played})
 
 
-def results(folder, name, ratio, share=0.7, size="quick", model="shallow"):
+def results(folder, name, ratio, share=0.7, size="quick", model="shallow", **others):
     contenders = {
         "ours": {"share_of_floor": share, "ratio": 1},
         "rival": {"ratio": ratio},
         "absent": {"skipped": "no"},
     }
-    content = {"format": 1, "size": size, "device": "cpu", "hardware": "any", "model": model}
+    content = {"format": 1, "size": size, "device": "cpu", "hardware": "any", "model": model} | others
     (folder / name).write_text(json.dumps(content | {"races": {"head": {"contenders": contenders}}}))
     return str(folder / name)
 
@@ -94,5 +120,7 @@ def test_compare_fails_on_a_regression_and_refuses_what_it_cannot_compare(tmp_pa
         compare.main([results(tmp_path, "new", 10, size="full"), *baseline])
     with pytest.raises(UsageError, match="model is deep"):
         compare.main([results(tmp_path, "new", 10, model="deep"), *baseline])
+    with pytest.raises(UsageError, match="precision is bf16, and the baseline's is fp32"):
+        compare.main([results(tmp_path, "new", 10, precision="bf16"), *baseline])
     with pytest.raises(UsageError, match="cannot read"):
         compare.main([str(tmp_path / "nowhere"), *baseline])
