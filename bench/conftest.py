@@ -67,7 +67,7 @@ def note():
 @pytest.hookimpl(trylast=True)
 def pytest_terminal_summary(terminalreporter, config):
     if NOTES:
-        terminalreporter.section("memory")
+        terminalreporter.section("memory and counts")
         terminalreporter.write_line("\n".join(NOTES))
     if RACES:
         results, path = describe_run(chosen_setting(config)) | {"races": RACES}, config.getoption("results")

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 from unittest.mock import patch
 
 import torch
@@ -40,6 +40,7 @@ _TEMPLATE = (
     "{% if add_generation_prompt %}<|turn|>assistant\n{% endif %}"
 )
 _GPU = torch.device("cuda")
+Result = TypeVar("Result")
 
 
 class Trace(NamedTuple):
@@ -68,13 +69,24 @@ def save_shape(size: str, folder: Path) -> Path:
 
 def trace(command: list[str], card_gb: float, rank_count: int, out: Path) -> Trace:
     """`command` is what follows `mage_fast.train`. With several ranks, this is the leading one."""
-    traces = []
+    return on_a_card(_iteration, command, card_gb, rank_count, out)
+
+
+def on_a_card(
+    work: Callable[[Plan, HollowTensors], Result],
+    command: list[str],
+    card_gb: float,
+    rank_count: int,
+    out: Path,
+) -> Result:
+    """Runs the command with `work` in place of its training."""
+    results = []
     with HollowTensors() as tensors, ExitStack() as stack:
         for stand_in in (*_of_the_card(tensors, card_gb), *_of_the_files(tensors), *_of_ranks(rank_count)):
             stack.enter_context(stand_in)
-        with patch.object(train, "train_plan", lambda plan: traces.append(_iteration(plan, tensors))):
+        with patch.object(train, "train_plan", lambda plan: results.append(work(plan, tensors))):
             train.main([*command, "--device", "cpu", "--precision", "bf16", "--out", str(out)])
-    return traces[0]
+    return results[0]
 
 
 def _iteration(plan: Plan, tensors: HollowTensors) -> Trace:
@@ -97,7 +109,7 @@ def _iteration(plan: Plan, tensors: HollowTensors) -> Trace:
         # The first pass makes the gradients. The others are the largest that recompute least, and most.
         sizes = sorted({max(memory.fitting_tokens[:1], default=0), memory.longest_pass} - {0})
         sizes = [memory.micro_batch_tokens, *(min(size, memory.longest_pass) for size in sizes)]
-        rows = [_all_reply(number, size) for number, size in enumerate(sizes)]
+        rows = [all_reply(number, size) for number, size in enumerate(sizes)]
         stats = state.learners["policy"].update(rows, iteration=1)
         assert (stats.update_tokens > context, state.steps_taken) == (True, 1)
         parts.sampler.weights_changed()
@@ -110,7 +122,7 @@ def _iteration(plan: Plan, tensors: HollowTensors) -> Trace:
         return Trace(memory, peaks | {"saving": tensors.peaks_since_last()})
 
 
-def _all_reply(first_token: int, tokens: int) -> CreditedRow:
+def all_reply(first_token: int, tokens: int) -> CreditedRow:
     """A path on which every token has a loss."""
     row = Row(
         kind="play",
@@ -135,8 +147,8 @@ def _of_the_card(tensors: HollowTensors, card_gb: float) -> Iterator[Any]:
         return fit_into_memory(plan, settings, source, replace(on, device=_GPU), *others)
 
     def choose_kernels(policy: Any, *_: object) -> None:
-        """Without nvcc, sampling takes torch's operations, and more memory."""
-        policy.kernels = BY_BACKEND["triton"]._replace(sampling="reference", dtype=torch.bfloat16)
+        """As without nvcc."""
+        policy.kernels = BY_BACKEND["triton"]._replace(sampling="triton", dtype=torch.bfloat16)
 
     def move(model: nn.Module, _: object) -> None:
         for tensor in (*model.parameters(), *model.buffers()):
