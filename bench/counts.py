@@ -12,13 +12,11 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from mage_kernels.head import fused
-
 _FREE = {"_unsafe_view", "_local_scalar_dense", "set_", "resize_"}  # beside views and empty tensors
 _PRODUCTS = {"mm", "addmm", "addmm_", "bmm"}
 _OVERWRITING = {"copy_", "fill_", "zero_", "new_zeros", "new_ones", "new_full", "zeros_like", "ones_like"}
 _GATHERING = {"embedding", "index", "index_select", "gather"}
-_SWEEPS = {"head._head_rows": 3}  # it reads the logits twice, and writes over them
+_SWEEPS = {"head._head_rows": 2}  # it reads the logits twice; their gradient is then counted twice too
 _NUMBERS_IN_A_LIST_LAUNCH = 320 * 65536  # of CUDA's kernels over lists of tensors
 
 
@@ -77,7 +75,6 @@ def counting() -> Iterator[Counts]:
     with (
         Counts() as counts,
         patch.object(KernelInterface, "__getitem__", lambda kernel, _: partial(launch, kernel)),
-        patch.object(fused, "_add_product", lambda *_, **__: counts.add("addmm", [])),  # as on CUDA
     ):
         yield counts
 

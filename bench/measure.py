@@ -63,7 +63,7 @@ def _products(setting: Setting, side: int) -> Iterator[Callable[[], object]]:
     if not setting.on_gpu:
         a, b, out = wide
         for pair in (a, b), (a, b.T), (a.T, b):
-            yield partial(product, *pair, out=out)
+            yield partial(product, *pair, setting.dtype, out=out)
 
 
 def _reads(memory: torch.Tensor) -> Iterator[Callable[[], object]]:

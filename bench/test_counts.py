@@ -14,7 +14,7 @@ COMMAND = f"mage-kuhn --kl-coef 0 --micro-batch-tokens {TOKENS} --max-context-to
 DECODING, UPDATE = f"a decode step of {BATCH} sequences", f"an update of {TOKENS:,} tokens"
 BUDGETS = {  # by LoRA's rank: the most launches, and bytes
     0: {DECODING: (450, None), UPDATE: (2500, 150e9)},
-    16: {DECODING: (750, None)},
+    16: {DECODING: (750, None), UPDATE: (2500, 150e9)},
 }
 
 

@@ -4,11 +4,11 @@ import pytest
 import torch
 
 from bench.race import OURS, Work, kernel
-from mage_kernels.layer_steps import gate_silu, rms_norm
+from mage_kernels.layer_steps import gated, rms_norm
 
 STEPS = {  # width, whether the second input is a weight, the step
     "norm": (576, True, lambda x, weight, backend: rms_norm(x, weight, 1e-5, backend)),
-    "gate": (1536, False, gate_silu),
+    "gate": (1536, False, lambda gate, up, backend: gated(gate, up, False, backend)),
 }
 
 

@@ -29,6 +29,7 @@ from mage_fast.run.fitting import fit_into_memory
 from mage_fast.run.plan import Plan
 from mage_fast.store import tensor_files
 from mage_fast.store.claiming import open_run
+from mage_kernels import product
 from mage_kernels.backend import BY_BACKEND
 from mage_kernels.head import fused
 
@@ -167,7 +168,7 @@ def _of_the_card(tensors: HollowTensors, card_gb: float) -> Iterator[Any]:
     yield patch.object(assembly, "choose_policy_kernels", choose_kernels)
     yield patch.object(KernelInterface, "__getitem__", lambda *_: _nothing)
     yield patch.object(PreTrainedModel, "to", move)
-    yield patch.object(fused, "_add_product", _nothing)  # CUDA's adds in place
+    yield _everywhere(product.wide_product, _widening_nothing)
     yield patch.dict(fused.CHUNK_ROWS, cpu=fused.CHUNK_ROWS["cuda"])
     yield _everywhere(offload.to_host, to_host)
     yield _everywhere(offload.offloaded, offloaded)
@@ -212,9 +213,17 @@ def _everywhere(function: Callable[..., Any], stand_in: Callable[..., Any]) -> I
     """In each module that has imported it."""
     with ExitStack() as stack:
         for name, module in list(sys.modules.items()):
-            if name.startswith("mage_fast.") and vars(module).get(function.__name__) is function:
+            if (
+                name.startswith(("mage_fast.", "mage_kernels."))
+                and vars(module).get(function.__name__) is function
+            ):
                 stack.enter_context(patch.object(module, function.__name__, stand_in))
         yield
+
+
+def _widening_nothing(left: Tensor, right: Tensor, *, out: Tensor, **_: object) -> None:
+    """One product, as CUDA's is."""
+    torch.mm(left, right, out=out.view(left.dtype)[:, : out.shape[1]])
 
 
 def _nothing(*_: object, **__: object) -> None:

@@ -27,7 +27,7 @@ struct QueryPlace {
 
 class AttentionTile {
  public:
-  AttentionTile(Heads query, Heads key, Heads value, Scoring scoring)
+  AttentionTile(Heads query, Pool key, Pool value, Scoring scoring)
       : query_(query), key_(key), value_(value), scoring_(scoring), group_(query.heads / key.heads),
         queries_(query.dim * kTileLanes), keys_(kKeyBlock * key.dim), values_(kKeyBlock * value.dim),
         scores_(kKeyBlock * kTileLanes), totals_(std::max(key.dim, value.dim) * kTileLanes) {}
@@ -87,6 +87,13 @@ class AttentionTile {
   float* score(int64_t key, int64_t lane) { return &scores_[key * kTileLanes + lane]; }
   float* total(int64_t d, int64_t lane) { return &totals_[d * kTileLanes + lane]; }
 
+  void gather(const Pool& pool, int64_t row, float* target) const {
+    const auto widen = [&](const auto* numbers) {
+      for (int64_t d = 0; d < pool.dim; ++d) target[d] = widened(numbers[d]);
+    };
+    pool.is_bf16 ? widen(pool.at<Bf16>(row, key_head_)) : widen(pool.at<float>(row, key_head_));
+  }
+
   void gather_transposed(Heads source, float factor, float* target) const {
     for (int64_t i = 0; i < width_; ++i) {
       const float* row = source.at(token_[i], head_[i]);
@@ -104,8 +111,8 @@ class AttentionTile {
     const int64_t count = std::min<int64_t>(kKeyBlock, visible.size() - start);
     const VisibleKey* block = &visible[start];
     for (int64_t k = 0; k < count; ++k) {
-      std::copy_n(key_.at(block[k].row, key_head_), key_.dim, &keys_[k * key_.dim]);
-      std::copy_n(value_.at(block[k].row, key_head_), value_.dim, &values_[k * value_.dim]);
+      gather(key_, block[k].row, &keys_[k * key_.dim]);
+      gather(value_, block[k].row, &values_[k * value_.dim]);
     }
     matmul(count, width_, key_.dim, {keys_.data(), key_.dim, 1}, queries_.data(), kTileLanes,
            scores_.data(), kTileLanes);
@@ -124,7 +131,8 @@ class AttentionTile {
     return count;
   }
 
-  const Heads query_, key_, value_;
+  const Heads query_;
+  const Pool key_, value_;
   const Scoring scoring_;
   const int64_t group_;
   int64_t key_head_ = 0, lanes_ = 0, width_ = 0;

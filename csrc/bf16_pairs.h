@@ -1,10 +1,6 @@
 // bf16 numbers in pairs along a product's depth, as the instructions for them read both sides.
 #pragma once
 
-#ifdef MAGE_BF16
-#include <immintrin.h>
-#endif
-
 #include "kernels.h"
 #include "simd.h"
 

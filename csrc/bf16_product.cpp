@@ -215,7 +215,7 @@ void pack_pairs(Source weight, int64_t outputs, int64_t inputs, uint32_t* packed
 #pragma omp parallel for schedule(static)
   for (int64_t first = 0; first < outputs; first += kPanel) {
     const auto number = [&](int64_t output, int64_t k) -> Pair {
-      return output < outputs && k < inputs ? *static_cast<const uint16_t*>(weight.from(output, k).data) : 0;
+      return output < outputs && k < inputs ? *static_cast<const Bf16*>(weight.from(output, k).data) : 0;
     };
     Pair* panel = packed + first * pairs_in(inputs);
     for (int64_t p = 0; p < pairs_in(inputs); ++p)

@@ -41,6 +41,8 @@ struct StructArgument {
 template <>
 struct Argument<Heads> : StructArgument<Heads, float*, int64_t, int64_t, int64_t, int64_t> {};
 template <>
+struct Argument<Pool> : StructArgument<Pool, void*, int64_t, int64_t, int64_t, int64_t, bool> {};
+template <>
 struct Argument<Matrix> : StructArgument<Matrix, float*, int64_t, int64_t, int64_t> {};
 template <>
 struct Argument<Strided> : StructArgument<Strided, const float*, int64_t, int64_t> {};

@@ -15,6 +15,18 @@ struct Heads {
   }
 };
 
+// The same for keys or values, which a cache may hold in bf16.
+struct Pool {
+  void* data;
+  int64_t token_stride, head_stride, heads, dim;
+  bool is_bf16;
+  static Pool of(Heads x) { return {x.data, x.token_stride, x.head_stride, x.heads, x.dim, false}; }
+  template <class Number>
+  Number* at(int64_t token, int64_t head) const {
+    return static_cast<Number*>(data) + token * token_stride + head * head_stride;
+  }
+};
+
 // A [rows, columns] tensor whose last dimension is contiguous.
 struct Matrix {
   float* data;
@@ -109,7 +121,7 @@ void tree_attention_backward(Heads query, Heads key, Heads value, int64_t tokens
                              int64_t splits, Heads grad_query, Heads grad_key, Heads grad_value);
 
 // Sequence s has pages [page_start[s], page_start[s + 1]); its queries are its last tokens.
-void paged_attention(Heads query, Heads key_pages, Heads value_pages, int64_t sequences,
+void paged_attention(Heads query, Pool key_pages, Pool value_pages, int64_t sequences,
                      const int32_t* query_start, const int64_t* page_start, const int32_t* pages,
                      Scoring scoring, Heads out);
 

@@ -53,13 +53,6 @@ void multiply_strided(Strided left, int64_t depth, const float* packed, Matrix o
   }
 }
 
-float widened(float number) { return number; }
-
-float widened(uint16_t bf16) {
-  const uint32_t bits = uint32_t(bf16) << 16;
-  return load<float>(&bits);
-}
-
 template <class Number>
 void pack_floats(Source weight, int64_t outputs, int64_t inputs, float* packed) {
   const Number* numbers = static_cast<const Number*>(weight.data);
@@ -78,7 +71,7 @@ void pack_floats(Source weight, int64_t outputs, int64_t inputs, float* packed) 
 void pack_weight(Source weight, int64_t inputs, PackedWeight packed) {
   if (packed.how != kFp32)
     return pack_pairs(weight, packed.outputs, inputs, static_cast<uint32_t*>(packed.panels), packed.how);
-  const auto pack = weight.is_bf16 ? pack_floats<uint16_t> : pack_floats<float>;
+  const auto pack = weight.is_bf16 ? pack_floats<Bf16> : pack_floats<float>;
   pack(weight, packed.outputs, inputs, static_cast<float*>(packed.panels));
 }
 

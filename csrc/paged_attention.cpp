@@ -39,63 +39,64 @@ Task decoding_task(Sequences sequences, int64_t first, int64_t group, bool may_s
   return {first, sequences.query_start[first] * group, sequences.query_start[end] * group, shared};
 }
 
-}  // namespace
-
-void paged_attention(Heads query, Heads key_pages, Heads value_pages, int64_t count,
-                     const int32_t* query_start, const int64_t* page_start, const int32_t* pages,
-                     Scoring scoring, Heads out) {
-  const Sequences sequences{count, query_start, page_start, pages};
+template <class Number>
+void attend(Heads query, Pool key_pages, Pool value_pages, Sequences sequences, Scoring scoring, Heads out) {
+  const int32_t* query_start = sequences.query_start;
   const int64_t group = query.heads / key_pages.heads;
-  const bool by_token = TokenAttention::fits(key_pages, value_pages);
-  std::vector<Task> tasks;
-  for (int64_t s = 0; s < count;) {
+  const bool by_token = TokenAttention<Number>::fits(key_pages, value_pages);
+  std::vector<Task> tiles, tokens;
+  for (int64_t s = 0; s < sequences.count;) {
     if (by_token && sequences.decodes(s)) {
-      tasks.push_back(decoding_task(sequences, s, group, scoring.window == 0));
-      s += (tasks.back().last_lane - tasks.back().first_lane) / group;
+      const Task team = decoding_task(sequences, s, group, scoring.window == 0);
+      if (team.shared) tiles.push_back(team);
+      for (; query_start[s] * group < team.last_lane; ++s) tokens.push_back({s, 0, 0, team.shared});
       continue;
     }
     const int64_t end = query_start[s + 1] * group;
     for (int64_t lane = query_start[s] * group; lane < end; lane += kTileLanes)
-      tasks.push_back({s, lane, std::min(lane + kTileLanes, end), 0});
+      tiles.push_back({s, lane, std::min(lane + kTileLanes, end), 0});
     ++s;
   }
-  const int64_t per_head = tasks.size();
-  std::vector<float> shared_sums(query_start[count] * query.heads);
+  std::vector<float> shared_sums(query_start[sequences.count] * query.heads);
+  const auto oldest_seen = [&](int64_t position) {
+    return scoring.window > 0 ? std::max<int64_t>(0, position + 1 - scoring.window) : 0;
+  };
 #pragma omp parallel
   {
     AttentionTile tile(query, key_pages, value_pages, scoring);
-    TokenAttention single(query, key_pages, value_pages, scoring);
-    const auto oldest_seen = [&](int64_t position) {
-      return scoring.window > 0 ? std::max<int64_t>(0, position + 1 - scoring.window) : 0;
-    };
-    const auto attend_in_tile = [&](Task task, int64_t key_head, int64_t to_position, int32_t end, float* sums) {
-      tile.select(key_head, task.first_lane, task.last_lane, [&](int64_t token) {
-        return QueryPlace{int32_t(token + to_position), int32_t(token + to_position)};
-      });
-      const int32_t* own_pages = sequences.pages(task.sequence);
-      for (int32_t k = oldest_seen(task.first_lane / group + to_position); k < end; ++k)
-        tile.visible.push_back({own_pages[k], k, INT32_MAX, k});
-      tile.forward(out, sums);
-    };
-
     // Heads outermost: neighbouring sequences share a prefix, whose pages then stay in cache.
-#pragma omp for schedule(dynamic)
-    for (int64_t number = 0; number < key_pages.heads * per_head; ++number) {
-      const int64_t key_head = number / per_head;
-      const Task task = tasks[number % per_head];
-      const int64_t to_position = sequences.length(task.sequence) - query_start[task.sequence + 1];
-      if (!by_token || !sequences.decodes(task.sequence)) {
-        attend_in_tile(task, key_head, to_position, (task.last_lane - 1) / group + to_position + 1, nullptr);
-        continue;
+#pragma omp for collapse(2) schedule(dynamic)
+    for (int64_t key_head = 0; key_head < key_pages.heads; ++key_head)
+      for (size_t number = 0; number < tiles.size(); ++number) {
+        const Task task = tiles[number];
+        const int64_t to_position = sequences.length(task.sequence) - query_start[task.sequence + 1];
+        tile.select(key_head, task.first_lane, task.last_lane, [&](int64_t token) {
+          return QueryPlace{int32_t(token + to_position), int32_t(token + to_position)};
+        });
+        const int32_t end = task.shared ? task.shared : (task.last_lane - 1) / group + to_position + 1;
+        for (int32_t k = oldest_seen(task.first_lane / group + to_position); k < end; ++k)
+          tile.visible.push_back({sequences.pages(task.sequence)[k], k, INT32_MAX, k});
+        tile.forward(out, task.shared ? shared_sums.data() : nullptr);
       }
-      if (task.shared) attend_in_tile(task, key_head, to_position, task.shared, shared_sums.data());
-      for (int64_t s = task.sequence; query_start[s] * group < task.last_lane; ++s) {
-        const int64_t length = sequences.length(s), begin = std::max(task.shared, oldest_seen(length - 1));
+    TokenAttention<Number> single(query, key_pages, value_pages, scoring);
+#pragma omp for collapse(2) schedule(dynamic) nowait
+    for (int64_t key_head = 0; key_head < key_pages.heads; ++key_head)
+      for (size_t number = 0; number < tokens.size(); ++number) {
+        const int64_t s = tokens[number].sequence, shared = tokens[number].shared;
+        const int64_t length = sequences.length(s), begin = std::max(shared, oldest_seen(length - 1));
         single.attend(query_start[s], key_head, sequences.pages(s) + begin, length - begin, out,
-                      task.shared ? shared_sums.data() : nullptr);
+                      shared ? shared_sums.data() : nullptr);
       }
-    }
   }
+}
+
+}  // namespace
+
+void paged_attention(Heads query, Pool key_pages, Pool value_pages, int64_t count,
+                     const int32_t* query_start, const int64_t* page_start, const int32_t* pages,
+                     Scoring scoring, Heads out) {
+  const auto in_its_type = key_pages.is_bf16 ? attend<Bf16> : attend<float>;
+  in_its_type(query, key_pages, value_pages, {count, query_start, page_start, pages}, scoring, out);
 }
 
 }  // namespace mage

@@ -6,6 +6,10 @@
 #include <cstring>
 #include <limits>
 
+#if MAGE_LANES > 4
+#include <immintrin.h>
+#endif
+
 namespace mage {
 
 constexpr int kLanes = MAGE_LANES;
@@ -28,6 +32,27 @@ inline Vector load(const void* source) {
 }
 
 inline void store(float* target, Floats v) { std::memcpy(target, &v, sizeof v); }
+
+using Bf16 = uint16_t;  // the high half of a float
+
+inline float widened(float number) { return number; }
+
+inline float widened(Bf16 number) {
+  const uint32_t bits = uint32_t(number) << 16;
+  return load<float>(&bits);
+}
+
+inline Floats load_widened(const float* source) { return load(source); }
+
+inline Floats load_widened(const Bf16* source) {
+#if MAGE_LANES == 16  // GCC widens a generic vector in halves
+  return (Floats)((Bits)_mm512_maskz_cvtepu16_epi32(0xffff, load<__m256i>(source)) << 16);
+#elif MAGE_LANES == 8
+  return (Floats)((Bits)_mm256_cvtepu16_epi32(load<__m128i>(source)) << 16);
+#else
+  return (Floats)(Bits{source[0], source[1], source[2], source[3]} << 16);
+#endif
+}
 
 // For the ragged end of a row: lanes from `count` on are masked, or left unwritten.
 inline Floats load_up_to(const float* source, int64_t count) {

@@ -9,12 +9,13 @@
 
 namespace mage {
 
+template <class Number>  // of the keys and values
 class TokenAttention {
  public:
-  TokenAttention(Heads query, Heads key, Heads value, Scoring scoring)
+  TokenAttention(Heads query, Pool key, Pool value, Scoring scoring)
       : query_(query), key_(key), value_(value), scoring_(scoring), group_(query.heads / key.heads) {}
 
-  static bool fits(Heads key, Heads value) { return key.dim % kLanes == 0 && value.dim % (2 * kLanes) == 0; }
+  static bool fits(Pool key, Pool value) { return key.dim % kLanes == 0 && value.dim % (2 * kLanes) == 0; }
 
   // With `earlier`, the [tokens, heads] log-sum-exp over other keys, `out` holds the result over those.
   void attend(int64_t token, int64_t key_head, const int32_t* pages, int64_t count, Heads out,
@@ -32,9 +33,9 @@ class TokenAttention {
  private:
   // 3 heads by 4 keys, or by 4 vectors of a value, fill AVX2's registers.
   static constexpr int64_t kHeads = 3, kKeys = 4;
-  static constexpr int64_t kAhead = 8;       // pages lie anywhere, so the hardware cannot guess the next
+  static constexpr int64_t kAhead = 16;      // pages lie anywhere, so the hardware cannot guess the next
   static constexpr int64_t kValueRun = 32;   // these values stay in L1 for all of `dim`
-  static constexpr int64_t kLineFloats = 16;
+  static constexpr int64_t kLine = 64 / sizeof(Number);
 
   struct Job {
     int64_t token, key_head, first_head;
@@ -62,19 +63,19 @@ class TokenAttention {
 
   template <int Count>
   void score(Job job, int64_t first) {
-    const float* keys[kKeys];
+    const Number* keys[kKeys];
     for (int64_t k = 0; k < kKeys; ++k) {
       keys[k] = row(key_, job, first + k);
-      const float *key = row(key_, job, first + k + kAhead), *value = row(value_, job, first + k);
-      for (int64_t d = 0; d < key_.dim; d += kLineFloats) __builtin_prefetch(key + d);
-      for (int64_t d = 0; d < value_.dim; d += kLineFloats) __builtin_prefetch(value + d, 0, 2);
+      const Number *key = row(key_, job, first + k + kAhead), *value = row(value_, job, first + k);
+      for (int64_t d = 0; d < key_.dim; d += kLine) __builtin_prefetch(key + d, 0, 2);
+      for (int64_t d = 0; d < value_.dim; d += kLine) __builtin_prefetch(value + d, 0, 2);
     }
     const float* query = query_.at(job.token, job.first_head);
     Floats sums[Count][kKeys] = {};
     for (int64_t d = 0; d < key_.dim; d += kLanes) {
 #pragma GCC unroll 4
       for (int k = 0; k < kKeys; ++k) {
-        const Floats key = load(keys[k] + d);
+        const Floats key = load_widened(keys[k] + d);
 #pragma GCC unroll 3
         for (int h = 0; h < Count; ++h) sums[h][k] += key * load(query + h * query_.head_stride + d);
       }
@@ -90,10 +91,10 @@ class TokenAttention {
   void add_values(Job job, int64_t first, int64_t d, Heads out) const {
     Floats sums[Count][Vectors] = {};
     for (int64_t k = first; k < std::min(first + kValueRun, job.count); ++k) {
-      const float* value = value_.at(job.pages[k], job.key_head) + d;
+      const Number* value = value_.at<Number>(job.pages[k], job.key_head) + d;
 #pragma GCC unroll 4
       for (int v = 0; v < Vectors; ++v) {
-        const Floats part = load(value + v * kLanes);
+        const Floats part = load_widened(value + v * kLanes);
 #pragma GCC unroll 3
         for (int h = 0; h < Count; ++h) sums[h][v] += scores_[h * job.pitch + k] * part;
       }
@@ -107,8 +108,8 @@ class TokenAttention {
   }
 
   // Past the end, the last page stands in.
-  static const float* row(const Heads& pool, const Job& job, int64_t k) {
-    return pool.at(job.pages[std::min(k, job.count - 1)], job.key_head);
+  static const Number* row(const Pool& pool, const Job& job, int64_t k) {
+    return pool.at<Number>(job.pages[std::min(k, job.count - 1)], job.key_head);
   }
 
   // `earlier` is one more score. Returns its share.
@@ -130,7 +131,8 @@ class TokenAttention {
     return earlier_weight * share;
   }
 
-  const Heads query_, key_, value_;
+  const Heads query_;
+  const Pool key_, value_;
   const Scoring scoring_;
   const int64_t group_;
   std::vector<float> scores_;  // [head, key]

@@ -27,7 +27,8 @@ struct Tree {
 class GradientTile : public AttentionTile {
  public:
   GradientTile(Heads query, Heads key, Heads value, Scoring scoring)
-      : AttentionTile(query, key, value, scoring), pitch_(round_up(std::max(key.dim, value.dim), kPanel)),
+      : AttentionTile(query, Pool::of(key), Pool::of(value), scoring),
+        pitch_(round_up(std::max(key.dim, value.dim), kPanel)),
         grad_outs_(value.dim * kTileLanes), grad_scores_(kKeyBlock * kTileLanes),
         query_rows_(kTileLanes * pitch_), grad_out_rows_(kTileLanes * pitch_), product_(kKeyBlock * pitch_) {}
 
@@ -100,7 +101,7 @@ void tree_attention_forward(Heads query, Heads key, Heads value, int64_t tokens,
   const int64_t tiles = tree.tiles();
 #pragma omp parallel
   {
-    AttentionTile tile(query, key, value, scoring);
+    AttentionTile tile(query, Pool::of(key), Pool::of(value), scoring);
 #pragma omp for schedule(dynamic)
     for (int64_t task = 0; task < key.heads * tiles; ++task) {
       tree.select(tile, task / tiles, task % tiles);

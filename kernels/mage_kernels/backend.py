@@ -27,11 +27,6 @@ class Kernels(NamedTuple):
         """Of the head's inputs. Its logits are fp32, which torch on a CPU can make only from fp32."""
         return torch.float32 if self.head == "native" != self.layers else self.dtype
 
-    @property
-    def cache_dtype(self) -> torch.dtype:
-        """The C++ kernels read fp32 only. Other 16-bit inputs are widened for each call."""
-        return torch.float32 if self.paged_attention == "native" else self.dtype
-
 
 BY_BACKEND = {
     "reference": Kernels(),

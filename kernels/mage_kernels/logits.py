@@ -19,14 +19,6 @@ def widened(values: Tensor) -> Tensor:
     return values.to(torch.promote_types(values.dtype, torch.float32))
 
 
-def wide_product(left: Tensor, right: Tensor, *, out: Tensor, accumulate: bool = False) -> None:
-    """Into fp32, with no rounding to 16 bits on the way. Only CUDA has a product that does so itself."""
-    if left.is_cuda and left.dtype != out.dtype:
-        torch.addmm(out, left, right, out_dtype=out.dtype, beta=int(accumulate), out=out)
-    else:
-        out.addmm_(left.float(), right.float(), beta=int(accumulate))
-
-
 def soft_cap(values: Tensor, cap: float) -> Tensor:
     """A cap of 0 means none."""
     return cap * torch.tanh(values / cap) if cap else values

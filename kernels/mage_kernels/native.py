@@ -67,14 +67,19 @@ def check_vector(tensor: Tensor | None, dtype: torch.dtype, length: int) -> None
         raise ValueError(f"expected {length} contiguous elements of {dtype}, got {given}")
 
 
-def rows(tensor: Tensor) -> tuple[int, ...]:
+def rows(tensor: Tensor, dtype: torch.dtype = torch.float32) -> tuple[int, ...]:
     """A float tensor as a `Matrix` (2 dimensions) or as `Heads` (3): address, outer strides, sizes."""
-    check_type(tensor, torch.float32)
+    check_type(tensor, dtype)
     *outer, last = tensor.stride()
     *_, count, width = tensor.shape
     if last != 1 and width != 1:
         raise ValueError(f"the last dimension must be contiguous, got strides {tensor.stride()}")
     return tensor.data_ptr(), *outer, count, width
+
+
+def pool(heads: Tensor, dtype: torch.dtype) -> tuple[int, ...]:
+    """[tokens, heads, dim], in fp32 or bf16."""
+    return *rows(heads, dtype if dtype == torch.bfloat16 else torch.float32), dtype == torch.bfloat16
 
 
 def strided(matrix: Tensor) -> tuple[int, ...]:

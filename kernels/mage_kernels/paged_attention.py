@@ -84,7 +84,9 @@ def paged_attention(
     out = query.new_empty(*query.shape[:2], value_pages.shape[2])
     sequences = len(tables.query_counts)
     native.module().paged_attention(
-        *map(native.rows, (query, key_pages, value_pages)),
+        native.rows(query),
+        native.pool(key_pages, key_pages.dtype),
+        native.pool(value_pages, key_pages.dtype),
         sequences,
         native.vector(tables.query_start, torch.int32, sequences + 1),
         native.vector(tables.page_start, torch.int64, sequences + 1),

@@ -1,30 +1,16 @@
-"""The update's large matrix products on a CPU: on our own kernels where they beat torch's."""
+"""The update's large matrix products. On a CPU they run on our own kernels, where those beat torch's."""
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from mage_kernels import native
 from mage_kernels.native import Arithmetic
 from mage_kernels.packed_linear import packing_pays
 
 LEAST_WIDTH = 128  # narrower steps are too quick to repay a call from Python
-
-
-class Remake(NamedTuple):
-    """A cheap step, which the backward pass repeats so that its result need not be kept."""
-
-    step: Callable[..., Tensor]
-    inputs: tuple[Tensor, ...]
-
-
-def linears(x: Tensor, weights: Sequence[Tensor], remake: Remake | None = None) -> tuple[Tensor, ...]:
-    """x @ weight.T for each, with gradients. All but the weights is fp32. `remake` is what made `x`."""
-    return _Linears.apply(x, remake, *weights)
 
 
 def fastest_product(
@@ -71,6 +57,16 @@ def product(
     return out
 
 
+def wide_product(
+    left: Tensor, right: Tensor, *, out: Tensor, accumulate: bool = False, scale: float = 1.0
+) -> None:
+    """Into fp32, with no rounding to 16 bits on the way. Only CUDA has a product that does so itself."""
+    if left.is_cuda and left.dtype != out.dtype:
+        torch.addmm(out, left, right, out_dtype=out.dtype, beta=int(accumulate), alpha=scale, out=out)
+    else:
+        out.addmm_(left.float(), right.float(), beta=int(accumulate), alpha=scale)
+
+
 def _rounds(dtype: torch.dtype) -> bool:
     return native.arithmetic_for(dtype) > Arithmetic.WIDENED
 
@@ -79,28 +75,3 @@ def _rounds(dtype: torch.dtype) -> bool:
 def _is_mkl_on_amd() -> bool:
     processor: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
     return "AMD" in processor.get("cpu_name", "") and torch.backends.mkl.is_available()
-
-
-class _Linears(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, remake: Remake | None, *weights: Tensor) -> tuple[Tensor, ...]:
-        ctx.step, kept = remake or (None, (x,))
-        ctx.save_for_backward(*weights, *(kept if any(ctx.needs_input_grad[2:]) else ()))
-        return tuple(fastest_product(x, weight.T, weight.dtype) for weight in weights)
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, *grad_outs: Tensor) -> tuple[Tensor | None, ...]:
-        saved, count = ctx.saved_tensors, len(grad_outs)
-        weights, kept = saved[:count], saved[count:]
-        if kept:
-            x = ctx.step(*kept) if ctx.step else kept[0]
-        grad_weights = [
-            fastest_product(grad.T, x, weight.dtype) if wanted else None
-            for grad, weight, wanted in zip(grad_outs, weights, ctx.needs_input_grad[2:], strict=True)
-        ]
-        grad_x = None
-        if ctx.needs_input_grad[0]:
-            for grad, weight in zip(grad_outs, weights, strict=True):
-                grad_x = fastest_product(grad, weight, weight.dtype, out=grad_x, accumulate=True)
-        return grad_x, None, *grad_weights

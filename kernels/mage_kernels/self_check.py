@@ -16,10 +16,10 @@ from mage_kernels.backend import Backend
 from mage_kernels.group_normalise import group_normalise
 from mage_kernels.head import Head, Objective, Targets, head_loss, token_logprobs
 from mage_kernels.layer_steps import add_norm, gated, norm_rotate
+from mage_kernels.linears import Adapters, linears
 from mage_kernels.logits import LogitTransform
 from mage_kernels.packed_linear import PackedWeight
 from mage_kernels.paged_attention import PageTables, paged_attention, write_pages
-from mage_kernels.product import linears
 from mage_kernels.sampling import sample
 from mage_kernels.transfer import CPU
 from mage_kernels.tree_attention import tree_attention
@@ -134,8 +134,6 @@ def _paged_attention(inputs: _Inputs, backend: Backend) -> Iterator[Tensor]:
         counts = [1] * (len(pages) - 1) + [last_count]
         tables = PageTables.build(pages, counts, inputs.device)
         query, key_pages, value_pages = inputs.heads(sum(counts), 130, shape)
-        if backend == "native":
-            key_pages, value_pages = key_pages.float(), value_pages.float()
         _, key, value = inputs.heads(1, 2, shape)
         write_pages(key, value, key_pages, value_pages, torch.tensor([7, 0], device=inputs.device), backend)
         yield from (key_pages, value_pages)
@@ -181,10 +179,14 @@ def _layers(inputs: _Inputs, backend: Backend) -> Iterator[Tensor]:
     for is_gelu in (False, True):
         both = leaf(3, 2 * 1040)
         yield from with_gradients([gated(*both.chunk(2, 1), is_gelu, backend)], both)
-    if inputs.device == CPU:
-        x, weight = leaf(150, 139), leaf(135, 139, dtype=inputs.dtype)
-        yield PackedWeight(weight.detach()).linear(x.detach()) if backend == "native" else x @ weight.T
-        yield from with_gradients(linears(x, [weight]) if backend == "native" else [x @ weight.T], x, weight)
+    for rank in (0, 4):
+        x, weights = leaf(150, 139), [leaf(outputs, 139, dtype=inputs.dtype) for outputs in (135, 40)]
+        downs = [leaf(rank, 139, dtype=wide) for _ in weights if rank]
+        ups = [leaf(len(weight), rank, dtype=wide) for weight in weights if rank]
+        outs = linears(x, weights, Adapters(downs, ups, 0.5), backend)
+        yield from with_gradients(outs, x, *weights, *downs, *ups)
+    x, weight = x.detach(), weights[0].detach()
+    yield PackedWeight(weight).linear(x) if backend == "native" else x @ weight.T
 
 
 CHECKS: dict[str, Callable[[_Inputs, Backend], Iterator[Tensor]]] = {

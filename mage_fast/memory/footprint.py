@@ -10,6 +10,7 @@ from mage_fast.memory.shapes import ModelShape
 from mage_fast.model.offload import STAGED_BYTES
 from mage_fast.settings.resolved import Offload
 from mage_kernels.head.fused import CHUNK_ROWS
+from mage_kernels.product import LEAST_WIDTH
 
 FP32 = 4
 Parts: TypeAlias = dict[str, float]  # bytes, by purpose
@@ -38,12 +39,13 @@ class Job:
     keeps_undo_copy: bool = False
     ranks: int = 1
     has_faster_kernels: bool = True  # than the reference ones, on this machine
+    has_layer_kernels: bool = True  # in this precision
 
     @cached_property
     def page_bytes(self) -> int:
         """One token in the cache."""
         model = self.model
-        return self._attention_itemsize * (model.width + model.depth * model.keys_and_values)
+        return self.itemsize * (model.width + model.depth * model.keys_and_values)
 
     @property
     def held_for_page(self) -> int:
@@ -168,9 +170,18 @@ class Job:
 
     @property
     def _samplers_copy(self) -> int:
-        if self.itemsize < FP32:
-            return self._head_copy + (self._trained_bytes // 2 if self.lora_rank else 0)
-        return FP32 * (self._products + self._head) if self.kernels == "native" else 0
+        adapters = self._trained_bytes * (self.lora_rank > 0 and self.itemsize < FP32)
+        if self._packs:
+            return self.itemsize * (self._products + self._head) + 2 * adapters
+        return adapters + (FP32 * self._head if self.kernels == "native" else self._head_copy)
+
+    @property
+    def _packs(self) -> bool:
+        return self.kernels == "native" and self.has_layer_kernels
+
+    @property
+    def _activation_itemsize(self) -> int:
+        return FP32 if self._packs else self.itemsize
 
     @property
     def _export(self) -> int:
@@ -195,49 +206,51 @@ class Job:
     @property
     def _sampler_step(self) -> float:
         model, tokens = self.model, min(_STEP_TOKENS, self.trials * self.context)
-        layer = FP32 * (6 * model.width + model.layer.in_experts) + 2 * self.itemsize * model.layer.inner
+        layer = (
+            FP32 * (6 * model.width + model.layer.in_experts)
+            + 2 * self._activation_itemsize * model.layer.inner
+        )
         scores = (
             3 * FP32 * model.heads * self.context * min(tokens, self.context) * (self.kernels == "reference")
         )
         # Evaluation's top-k copies the logits, and torch's own sampling works in 64 bits.
-        logits = self.trials * self._columns * (10 if self.kernels == "native" else 40)
+        logits = self.trials * self._columns * (40 if self.kernels == "reference" else 10)
         return max(tokens * layer + scores, logits)
 
     @cached_property
     def _kept_by_layer(self) -> float:
         """For each token, until the layer's backward pass."""
-        model, layer, size = self.model, self.model.layer, self.itemsize
-        is_fused = layer.is_llama_style and (
-            self.kernels == "triton" or (self.kernels, size) == ("native", FP32)
-        )
+        model, layer, size = self.model, self.model.layer, self._activation_itemsize
+        is_fused = layer.is_llama_style and (self.kernels == "triton" or self._packs)
         norms = FP32 * layer.norms + (size if is_fused else FP32) * layer.head_norms
         if self._trains_all and not is_fused:  # they keep what their weight multiplies
             norms += FP32 * layer.norms + size * layer.head_norms
         attention = self._attention_itemsize * (2 * model.queries + model.keys_and_values)
         # Attention's result is a linear layer's input too. Layers share an input, unless each casts it.
         inputs = size * (layer.linear_inputs - model.queries * (size == self._attention_itemsize))
-        if is_fused or (size == FP32 and layer.is_llama_style):
-            inputs -= size * 3 * model.width
+        if size == FP32 and layer.is_llama_style:
+            inputs -= size * layer.shared_inputs
+        if is_fused and (self.on_gpu or self.itemsize < FP32 or model.width >= LEAST_WIDTH):
+            inputs = 0  # the backward pass makes them again
         adapters = size * self.lora_rank * len(model.linear_layers) / model.depth
         mlp = size * (layer.inner if is_fused else layer.in_mlp)
         return norms + attention + inputs + adapters + mlp + FP32 * layer.in_experts
 
     def _pass(self, tokens: int, recomputed: int) -> float:
-        model, size, stream = self.model, self.itemsize, FP32 * self.model.width
+        model, size, stream = self.model, self._activation_itemsize, FP32 * self.model.width
         layers = tokens * (recomputed * stream + (model.depth - recomputed) * self._kept_by_layer)
         head_gradient = FP32 * self._columns * model.width * self._trains_all
 
         if self.kernels == "reference":
-            logits = tokens * self._columns * 7 * FP32
+            logits = (tokens * 7 + model.width * (size < FP32)) * self._columns * FP32
         else:
-            chunk = min(tokens, CHUNK_ROWS["cuda" if self.on_gpu else "cpu"]) * self._columns
-            logits = chunk * (size if size == self._attention_itemsize else size + FP32)
+            logits = min(tokens, CHUNK_ROWS["cuda" if self.on_gpu else "cpu"]) * self._columns * FP32
         whole_head = FP32 * self._head * self._trains_all
         at_head = tokens * 4 * stream + head_gradient
         at_head += max(logits + self._head_copy * self.writes_freely, whole_head)
 
         in_layer = tokens * (
-            3 * stream + size * model.layer.inner + self._kept_by_layer * (recomputed == model.depth)
+            3 * stream + 1.5 * size * model.layer.inner + self._kept_by_layer * (recomputed == model.depth)
         )
         if self.kernels == "reference":
             in_layer += tokens * FP32 * (5 * _REFERENCE_BLOCK * model.heads + 4 * model.queries)

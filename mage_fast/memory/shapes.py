@@ -21,6 +21,7 @@ class LayerShape:
     norms: int  # the inputs of the residual stream's norms
     head_norms: int  # of those on queries and keys
     linear_inputs: int
+    shared_inputs: int  # of those, what a Llama-style layer reads a second or third time
     inner: int  # the MLP's width, and twice that if it has a gate
     in_mlp: float  # what it keeps for the backward pass, beside its linear layers' inputs
     in_experts: int  # all that the experts which a token visits keep for the backward pass
@@ -97,6 +98,7 @@ def _layer_shape(layer: Any, config: Any, width: int, queries: int, keys: int) -
         norms=width * sum(name.rpartition(".")[2] not in head_norms for name in norms),
         head_norms=sum(head_norms.get(name.rpartition(".")[2], 0) for name in norms),
         linear_inputs=sum(inputs for inputs, _ in linears.values()),
+        shared_inputs=width * (len(linears) - 4),
         inner=sum(widening),
         in_mlp=kept * sum(widening),
         in_experts=visited * (sum(stacks) * 4 // 3 + 3 * width) if stacks else 0,

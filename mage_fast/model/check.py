@@ -1,6 +1,6 @@
 """Checks on loading: that a model keeps its log-probs under our attention, and which kernels suit it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -9,12 +9,14 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from mage_fast.base.errors import one_line
 from mage_fast.model.attention import ATTENTION_NAME, UnsupportedModelError, run_decoder
 from mage_fast.model.device import choose_dtype, unavailable_as_mistake
+from mage_fast.model.layer_parts import FUSED_FAMILIES, is_llama_style
 from mage_fast.model.policy import Policy, Predictions, TokenTree
 from mage_fast.model.precision import widened_in_turn
 from mage_fast.settings.resolved import ModelSettings
 from mage_kernels.attention import AttentionShape, Scoring
 from mage_kernels.head import Targets
-from mage_kernels.selection import choose_kernels
+from mage_kernels.product import LEAST_WIDTH
+from mage_kernels.selection import bf16_instructions, choose_kernels
 from mage_kernels.self_check import Workload
 from mage_kernels.tree_layout import TreeLayout
 
@@ -63,6 +65,21 @@ def choose_policy_kernels(policy: Policy, settings: ModelSettings, warn: Callabl
         policy.kernels, warnings = choose_kernels(settings.backend, settings.attention, workload)
     for warning in warnings:
         warn(warning)
+
+
+def speed_notes(policy: Policy) -> Iterator[str]:
+    """Why this run is slower than another could be."""
+    kernels, is_wide = policy.kernels, policy.head.in_features >= LEAST_WIDTH
+    if kernels.layers != "reference" and not any(map(is_llama_style, policy.layers)):
+        families = ", ".join(FUSED_FAMILIES)
+        yield f"layers run in transformers' own, slower steps: only the usual ones of {families} are fused"
+    if (
+        is_wide
+        and kernels.layers == "native"
+        and kernels.dtype == torch.float32
+        and (name := bf16_instructions())
+    ):
+        yield f"this processor has bf16 instructions ({name}), so --precision bf16 would be faster"
 
 
 @torch.no_grad()

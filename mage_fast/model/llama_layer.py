@@ -15,7 +15,7 @@ from mage_fast.model.precision import widened_in_turn
 from mage_kernels.attention import Scoring
 from mage_kernels.backend import Backend, Kernels
 from mage_kernels.layer_steps import add_norm, gated, norm_rotate, rms_norm
-from mage_kernels.product import Remake
+from mage_kernels.linears import Remake
 from mage_kernels.self_check import TOLERANCES
 
 Angles = tuple[Tensor, ...]  # the cosines and sines, each [1, tokens, dim]
@@ -115,6 +115,8 @@ class LlamaLayer:
         parts, (cos, sin) = self.parts, angles
         heads = [each.unflatten(1, (-1, parts.dim)) for each in projected]
         query, key, value = heads if len(heads) == 3 else heads[0].split_with_sizes(parts.heads, 1)
+        if value.requires_grad:  # attention keeps it, and with it all that it is a part of
+            value = value.contiguous()
         norms = parts.head_norms and (
             *(norm.weight for norm in parts.head_norms),
             parts.head_norms[0].epsilon,

@@ -11,6 +11,7 @@ from transformers.pytorch_utils import Conv1D
 
 from mage_fast.base.errors import UsageError
 from mage_fast.base.seeds import derive_seed
+from mage_kernels.linears import Adapters
 
 ALPHA = 32  # the update is scaled by ALPHA / rank, so one rate suits every rank
 _ADAPTER = "default"
@@ -92,9 +93,13 @@ def base_of(layer: Any) -> Any:
     return layer.base_layer if is_adapted(layer) else layer
 
 
-def factors(layer: Any) -> tuple[Tensor, Tensor, float]:
-    """The adapter adds scale * up @ down to its layer's weight: (down, up, scale)."""
-    return layer.lora_A[_ADAPTER].weight, layer.lora_B[_ADAPTER].weight, layer.scaling[_ADAPTER]
+def adapters_of(layers: Sequence[Any]) -> Adapters:
+    """Of layers that read the same input. All of those have one, or none has."""
+    if not any(map(is_adapted, layers)):
+        return Adapters()
+    (scale,) = {layer.scaling[_ADAPTER] for layer in layers}
+    downs = [layer.lora_A[_ADAPTER].weight for layer in layers]
+    return Adapters(downs, [layer.lora_B[_ADAPTER].weight for layer in layers], scale)
 
 
 def adapters_change(layer: Any) -> Tensor:

@@ -17,6 +17,7 @@ from mage_fast.base import ranks
 from mage_fast.base.terminal import printable
 from mage_fast.evaluation.tables import Lines, findings, reward_lines, signed, success_lines
 from mage_fast.memory.wording import summary
+from mage_fast.model.check import speed_notes
 from mage_fast.records import ImitationStats, Metrics
 from mage_fast.run.assembly import Assembly
 from mage_fast.settings.config import ENV_EXPERT, HOOKS, as_flag
@@ -105,6 +106,8 @@ class Display:
         for number, line in enumerate(summary(assembly.memory)):
             self.say(f"{'' if number else 'Memory':9}{line}")
         self.say(f"Kernels  {describe(policy.kernels, policy.device)}")
+        for note in speed_notes(policy):
+            self.say(f"{'':9}{note}")
         if out is not None:
             self.say(f"Folder   {out}")
 

@@ -29,7 +29,7 @@ class KeyValueCache:
     ) -> None:
         self._calls, self._width, self._kernels, self.device = calls, width, kernels, device
         numbers = width + sum(call.key_heads * (call.key_dim + call.value_dim) for call in calls)
-        page_bytes, self.max_context = kernels.cache_dtype.itemsize * numbers, settings.max_context_tokens
+        page_bytes, self.max_context = kernels.dtype.itemsize * numbers, settings.max_context_tokens
         size = int(settings.kv_cache_gb * GIB) or settings.planned_cache_bytes
         tokens = min(size // page_bytes, 2**31 - 1) - 1  # tables hold int32
         if settings.kv_cache_gb and tokens < self.max_context:
@@ -44,12 +44,12 @@ class KeyValueCache:
 
     def reserve(self) -> None:
         pages = self.planned + 1
-        empty = partial(torch.empty, dtype=self._kernels.cache_dtype, device=self.device)
+        empty = partial(torch.empty, dtype=self._kernels.dtype, device=self.device)
 
         def pool(heads: int, dim: int) -> Tensor:
             if self._kernels.paged_attention == "native":
                 # It reads one head at a time, and a CPU would fetch the neighbouring heads' bytes too.
-                return streamed((heads, pages, dim), self._kernels.cache_dtype).transpose(0, 1)
+                return streamed((heads, pages, dim), self._kernels.dtype).transpose(0, 1)
             return empty(pages, heads, dim)
 
         self.layers = [

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from mage_fast.model.attention import Attend
 from mage_fast.model.layer_parts import LayerParts, RmsNorm
 from mage_fast.model.llama_layer import Angles, EachAlone, LlamaLayer, Probe
-from mage_fast.model.lora import adapters_change, base_of, factors, is_adapted
+from mage_fast.model.lora import adapters_change, adapters_of, base_of, is_adapted
 from mage_kernels.attention import Scoring
 from mage_kernels.backend import Kernels
 from mage_kernels.packed_layer import AfterAttention, BeforeAttention, Branch, Norm, Projection
@@ -84,6 +84,6 @@ def _projection(weight: PackedWeight, layers: Sequence[Any]) -> Projection:
     biases = [bias for layer in layers if (bias := base_of(layer).bias) is not None]
     adapter = None
     if is_adapted(layers[0]) and not _merges(layers[0]):
-        downs, ups = zip(*((down, scale * up) for down, up, scale in map(factors, layers)), strict=True)
-        adapter = PackedWeight(torch.cat(downs)), PackedWeight(torch.block_diag(*ups))
+        downs, ups, scale = adapters_of(layers)
+        adapter = PackedWeight(torch.cat([*downs])), PackedWeight(scale * torch.block_diag(*ups))
     return Projection(weight, torch.cat(biases) if biases else None, adapter)

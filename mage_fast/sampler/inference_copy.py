@@ -18,8 +18,8 @@ from mage_fast.model.precision import PRODUCTS, matrix_of
 from mage_fast.sampler.fused_layer import FusedLayer, fuse
 from mage_fast.sampler.joined_layer import JoinedLayer, JoinedProducts
 from mage_kernels.backend import Kernels
-from mage_kernels.logits import wide_product
 from mage_kernels.packed_linear import PackedWeight, packing_pays
+from mage_kernels.product import wide_product
 
 _ALIGNMENT = 16  # cuBLAS keeps its fast kernels for outputs whose rows are aligned
 

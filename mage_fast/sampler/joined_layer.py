@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from mage_fast.model.attention import Attend
 from mage_fast.model.llama_layer import Angles, LlamaLayer
-from mage_fast.model.lora import base_of, factors, is_adapted
-from mage_kernels.product import Remake
+from mage_fast.model.lora import adapters_of, base_of
+from mage_kernels.linears import Remake
 
 
 class JoinedProducts:
@@ -26,9 +26,9 @@ class JoinedProducts:
             self._bias = zeros(len(self._weight))
             parts = zip(self._bias.split(self._outputs), bases, strict=True)
             self._copies += [(part, base.bias.detach()) for part, base in parts if base.bias is not None]
-        if is_adapted(layers[0]):
-            downs, ups, scales = zip(*map(factors, layers), strict=True)
-            rank, (scale,) = len(downs[0]), set(scales)
+        downs, ups, scale = adapters_of(layers)
+        if downs:
+            rank = len(downs[0])
             down, up = (
                 zeros(rank * len(layers), self._weight.shape[1]),
                 zeros(len(self._weight), rank * len(layers)),

@@ -60,7 +60,7 @@ def test_loss_and_gradients_match_fp64(our_product, seed, rows, columns, transfo
     outcomes = []
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(fused.CHUNK_ROWS, "cpu", 5)
-        patch.setattr(fused, "beats_torch", lambda weight: our_product)
+        patch.setattr("mage_kernels.product.beats_torch", lambda weight: our_product)
         for backend, dtype in (("native", torch.float32), ("reference", torch.float64)):
             hidden, weight, bias = leaves(inputs, dtype)
             result = head_loss(hidden, Head(weight, bias, transform), targets, objective, backend)

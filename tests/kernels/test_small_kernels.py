@@ -2,6 +2,7 @@ import copy
 import os
 import subprocess
 import sys
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -11,13 +12,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kernel_inputs import far_apart, relative_error
+from mage_fast.model.layer_parts import LayerParts
 from mage_fast.sampler.fused_layer import FusedLayer
 from mage_kernels import native
 from mage_kernels.attention import Scoring
 from mage_kernels.group_normalise import group_normalise
-from mage_kernels.layer_steps import gate_silu, rms_norm
+from mage_kernels.layer_steps import gated, norm_rotate, rms_norm
+from mage_kernels.linears import Adapters, Remake, linears
 from mage_kernels.packed_linear import PackedWeight
-from mage_kernels.product import linear, product
+from mage_kernels.product import product
 from small_models import policy_and_original
 
 pytestmark = pytest.mark.usefixtures("on_two_threads")
@@ -44,13 +47,24 @@ def test_many_groups_match_the_reference(divide):
     torch.testing.assert_close(group_normalise(values, group, divide, "native"), expected)
 
 
+@pytest.fixture(params=native.Arithmetic, ids=lambda each: each.name)
+def dtype(request, monkeypatch):
+    """Of the weights, with each way to multiply that this processor has."""
+    if request.param > native.bf16_arithmetic():
+        pytest.skip("this processor lacks those instructions")
+    monkeypatch.setattr(native, "bf16_arithmetic", lambda: request.param)
+    return torch.bfloat16 if request.param else torch.float32
+
+
 @given(rows=st.integers(1, 160), inputs=st.sampled_from([1, 33, 576]), outputs=st.sampled_from([5, 64, 1031]))
-def test_packed_linear_matches_fp64(rows, inputs, outputs):
+def test_packed_linear_matches_fp64(dtype, rows, inputs, outputs):
     torch.manual_seed(rows)
-    x, weight, bias = torch.randn(rows, inputs), torch.randn(outputs, inputs), torch.randn(outputs)
+    x, bias = torch.randn(rows, inputs), torch.randn(outputs)
+    weight = (torch.randn(outputs, inputs) if rows % 2 else torch.randn(inputs, outputs).T).to(dtype)
     packed = PackedWeight(torch.zeros_like(weight))
     packed.repack(weight)
-    expected = F.linear(x.double(), weight.double(), bias.double())
+    seen = x.to(dtype) if native.bf16_arithmetic() > native.Arithmetic.WIDENED else x
+    expected = F.linear(seen.double(), weight.double(), bias.double())
     assert relative_error(packed.linear(x, bias), expected) < 1e-5
 
 
@@ -67,21 +81,43 @@ LAYOUTS = {
 }
 
 
-@pytest.mark.parametrize("left", LAYOUTS)
-@pytest.mark.parametrize("right", LAYOUTS)
-@pytest.mark.parametrize(  # the last two span the kernel's blocks of rows, depth and columns
+@pytest.mark.parametrize(  # the last three span the kernel's blocks of rows, depth and columns
     ("rows", "depth", "columns"),
-    [(0, 3, 4), (3, 0, 4), (3, 4, 0), (1, 1, 1), (7, 33, 5), (150, 1541, 70), (73, 769, 3075)],
+    [
+        (0, 3, 4),
+        (3, 0, 4),
+        (3, 4, 0),
+        (1, 1, 1),
+        (7, 33, 5),
+        (150, 1541, 70),
+        (73, 769, 1575),
+        (2050, 3, 4100),
+    ],
 )
-def test_the_product_is_exact_and_stays_inside_its_output(left, right, rows, depth, columns):
-    left, right = LAYOUTS[left](rows, depth), LAYOUTS[right](depth, columns)
-    exact, before = left @ right, whole_numbers(rows + 2, columns + 2)
-    assert torch.equal(product(left, right), exact)
-    for accumulate in (False, True):
+def test_the_product_is_exact_and_stays_inside_its_output(dtype, rows, depth, columns):
+    before, layouts = whole_numbers(rows + 2, columns + 2), list(LAYOUTS.values())
+    pairs = [*zip(layouts, layouts, strict=True), *pairwise([*layouts, layouts[0]]), layouts[1::-1]]
+    for number, (make_left, make_right) in enumerate(pairs[: 2 if rows > 1000 else None]):
+        left, right = make_left(rows, depth), make_right(depth, columns)
+        exact, accumulate = left @ right, number % 2
+        assert torch.equal(product(left, right.to(dtype), dtype), exact)
         after, expected = before.clone(), before.clone()
-        product(left, right, out=after[1:-1, 1:-1], accumulate=accumulate)
+        product(left, right, dtype, out=after[1:-1, 1:-1], accumulate=bool(accumulate))
         expected[1:-1, 1:-1] = exact + accumulate * before[1:-1, 1:-1]
         assert torch.equal(after, expected)
+
+
+def test_a_product_reads_nothing_beside_its_sides_and_spreads_a_nan(dtype):
+    left, right = torch.full((2, 40, 40), torch.nan)
+    left[1:34, 1:36], right[1:36, 1:20] = whole_numbers(33, 35), whole_numbers(35, 19)
+    left[3, 3] = torch.nan
+    product(
+        torch.full((64, 64), torch.nan), torch.full((64, 64), torch.nan), dtype
+    )  # into its scratch memory
+    left, right = left[1:34, 1:36], right[1:36, 1:20]
+    for a, b in ((left, right), (right.T, left.T)):
+        for result in (product(a, b, dtype), PackedWeight(b.T.to(dtype)).linear(a)):
+            torch.testing.assert_close(result, a @ b, rtol=0, atol=0, equal_nan=True)
 
 
 def test_the_product_refuses_what_it_would_misread():
@@ -90,39 +126,59 @@ def test_the_product_refuses_what_it_would_misread():
     with pytest.raises(ValueError, match="cannot make"):
         product(torch.ones(2, 3), torch.ones(3, 5), out=torch.ones(2, 4))
     with pytest.raises(TypeError, match=r"need torch.float32 on the CPU, got torch.bfloat16"):
-        product(torch.ones(2, 3), torch.ones(3, 5).bfloat16())
+        product(torch.ones(2, 3).bfloat16(), torch.ones(3, 5))
 
 
-@pytest.mark.parametrize("frozen", [None, 0, 1])
-@pytest.mark.parametrize(("rows", "inputs", "outputs"), [(1, 1, 5), (7, 33, 64), (160, 576, 131)])
-def test_the_packed_product_has_torchs_gradients(rows, inputs, outputs, frozen):
-    tensors = torch.randn(1, inputs, rows).mT, torch.randn(outputs, 2 * inputs)[:, ::2], torch.randn(outputs)
-    upstream, outcomes = torch.randn(1, outputs, rows).mT, []
-    for backend, dtype in (("native", torch.float32), ("reference", torch.float64)):
-        leaves = [x.to(dtype).detach().requires_grad_(index != frozen) for index, x in enumerate(tensors)]
-        out = linear(*leaves, backend)
-        outcomes.append([out, *torch.autograd.grad(out, [x for x in leaves if x.requires_grad], upstream)])
+@pytest.mark.parametrize("frozen", ["nothing", "input", "weights"])
+@pytest.mark.parametrize(
+    ("rows", "inputs", "outputs", "rank"), [(1, 1, 5, 0), (7, 33, 64, 2), (160, 130, 131, 3)]
+)
+def test_linear_layers_have_the_exact_gradients_in_fp32(dtype, rows, inputs, outputs, rank, frozen):
+    """A weight's gradient has more digits than bf16 could hold."""
+    sizes, outcomes = (outputs, 3), []
+    x, weights = whole_numbers(inputs, rows).T, [whole_numbers(size, 2 * inputs)[:, ::2] for size in sizes]
+    downs, ups = [whole_numbers(rank, inputs) for _ in sizes], [whole_numbers(size, rank) for size in sizes]
+    upstream = [whole_numbers(size, rows).T for size in sizes]
+    for backend, wide, narrow in (
+        ("native", torch.float32, dtype),
+        ("reference", torch.float64, torch.float64),
+    ):
+        half = x.to(wide).detach().requires_grad_(frozen != "input")
+        held = [each.to(narrow).detach().requires_grad_(frozen != "weights") for each in weights]
+        for each in held:
+            each.grad_dtype = wide
+        factors = [each.to(wide).detach().requires_grad_() for each in downs + ups if rank]
+        adapters, remake = Adapters(factors[:2], factors[2:], 0.5), Remake(lambda half: 2 * half, (half,))
+        outs = linears(2 * half, held, adapters, backend, remake if rank != 2 else None)
+        torch.autograd.backward(outs, [each.to(wide) for each in upstream])
+        outcomes.append([*outs, *(each.grad for each in (half, *held, *factors) if each.requires_grad)])
     for actual, exact in zip(*outcomes, strict=True):
-        assert relative_error(actual, exact) < 1e-5
+        assert torch.equal(actual.double(), exact)
 
 
 @pytest.mark.parametrize(("tokens", "dim"), [(1, 6), (3, 22), (200, 64)])
 def test_layer_steps_match_their_formulas(tokens, dim):
     x, weight = 30 * torch.randn(tokens, 5, dim)[:, 1:4], torch.randn(dim)
-    upstream, outcomes = torch.randn(dim, tokens).T, []
+    upstream, angles, outcomes = torch.randn(dim, tokens).T, torch.randn(2, tokens, dim), []
     for backend, dtype in (("native", torch.float32), ("reference", torch.float64)):
         heads, scale = leaves = [tensor.to(dtype).detach().requires_grad_() for tensor in (x, weight)]
-        outs = rms_norm(heads, scale, 0.5, backend)[:, 2], gate_silu(heads[:, 0], heads[:, 1], backend)
-        gradients = (
-            torch.autograd.grad(outs[0], leaves, upstream),
-            torch.autograd.grad(outs[1], heads, upstream),
-        )
-        outcomes.append([*outs, *gradients[0], *gradients[1]])
+        cos, sin = angles.to(dtype)
+        outs = [
+            rms_norm(heads, scale, 0.5, backend)[:, 2],
+            *(gated(heads[:, 0] / 10, heads[:, 1], is_gelu, backend) for is_gelu in (False, True)),
+            norm_rotate(heads, heads[:, :1], (scale, -scale, 0.5), cos, sin, backend)[1][:, 0],
+            norm_rotate(heads, heads[:, :1], None, cos[:, 2:], sin[:, 2:], backend)[0][:, 1],
+        ]
+        gradients = (torch.autograd.grad(out, leaves, upstream, allow_unused=True) for out in outs)
+        outcomes.append([*outs, *(each for pair in gradients for each in pair if each is not None)])
     for actual, exact in zip(*outcomes, strict=True):
         assert relative_error(actual, exact) < 1e-5
 
 
-@pytest.mark.parametrize(("tokens", "family"), [(1, "llama"), (3, "qwen2"), (200, "qwen3")])
+@pytest.mark.parametrize(
+    ("tokens", "family"),
+    [(1, "llama"), (3, "qwen2"), (200, "qwen3"), (9, "gemma3_text"), (2, "phi3"), (5, "granite")],
+)
 @torch.no_grad()
 def test_the_packed_layer_matches_transformers_in_fp64(tokens, family):
     sizes = {"hidden_size": 44, "intermediate_size": 51, "head_dim": 22}
@@ -130,9 +186,9 @@ def test_the_packed_layer_matches_transformers_in_fp64(tokens, family):
     for parameter in layer.parameters():
         parameter.normal_(std=0.3)
     fused, hidden, angles = (
-        FusedLayer(layer, Scoring(1.0)),
+        FusedLayer(LayerParts.of(layer), Scoring(1.0)),
         torch.randn(1, tokens, 44),
-        torch.randn(2, 1, tokens, 22),
+        torch.randn(2, 1, tokens, 16 if family == "phi3" else 22),
     )
 
     def mix(query, key, value, scoring):
@@ -140,8 +196,8 @@ def test_the_packed_layer_matches_transformers_in_fp64(tokens, family):
 
     expected = copy.deepcopy(layer).double()(hidden.double(), position_embeddings=angles.double(), attend=mix)
     assert relative_error(fused(hidden, position_embeddings=angles, attend=mix), expected) < 1e-5
-    with pytest.raises(ValueError, match="rotary heads of 20"):
-        fused(hidden, position_embeddings=angles[..., :20], attend=mix)
+    with pytest.raises(ValueError, match="cannot turn by 24 angles"):
+        fused(hidden, position_embeddings=torch.zeros(2, 1, tokens, 24), attend=mix)
 
 
 def test_packed_rows_beyond_two_to_the_31():

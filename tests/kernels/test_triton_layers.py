@@ -18,7 +18,7 @@ from mage_fast.sampler.joined_layer import JoinedLayer
 from mage_fast.update.learner import Learner
 from mage_kernels.attention import AttentionShape, Scoring
 from mage_kernels.backend import Kernels
-from mage_kernels.layer_steps import add_norm, gate_silu, norm_rotate
+from mage_kernels.layer_steps import add_norm, gated, norm_rotate
 from mage_kernels.logits import LogitTransform
 from mage_kernels.sampling import sample
 from mage_kernels.self_check import Workload, check_kernel
@@ -37,9 +37,10 @@ def test_each_step_and_its_gradients_match_fp64(dtype, width, heads):
     assert result.passed, result.detail
 
 
-def test_extreme_gates_stay_finite():
+@pytest.mark.parametrize("is_gelu", [False, True])
+def test_extreme_gates_stay_finite(is_gelu):
     gate = torch.tensor([[-1e4, -90.0, 0.0, 90.0, 1e4]], device=DEVICE, requires_grad=True)
-    out = gate_silu(gate, torch.ones_like(gate), "triton")
+    out = gated(gate, torch.ones_like(gate), is_gelu, "triton")
     assert out[0].tolist() == pytest.approx([0, 0, 0, 90, 1e4])
     assert torch.autograd.grad(out.sum(), gate)[0][0].tolist() == pytest.approx([0, 0, 0.5, 1, 1])
 
@@ -49,7 +50,7 @@ def test_shapes_that_would_be_read_past_their_end_are_refused():
     for call in (
         lambda: add_norm(x, x[:1], x[0], 0.1, x.dtype, "triton"),
         lambda: add_norm(x, None, x[0, :3], 0.1, x.dtype, "triton"),
-        lambda: norm_rotate(heads, heads, None, x[:, :2], x[:, :2], "triton"),
+        lambda: norm_rotate(heads, heads, None, x[:, :3], x[:, :3], "triton"),
         lambda: norm_rotate(heads, heads, (x[0, :2], x[0], 0.1), x, x, "triton"),
     ):
         with pytest.raises(ValueError, match=r"need|must"):
@@ -103,7 +104,14 @@ def models(family, lora_rank):
         ("qwen2", 3),
         *(
             pytest.param(*case, marks=pytest.mark.slow)
-            for case in [("llama", 0), ("mistral", 0), ("qwen3", 3)]
+            for case in [
+                ("llama", 0),
+                ("mistral", 0),
+                ("qwen3", 3),
+                ("gemma3_text", 0),
+                ("phi3", 3),
+                ("granite", 0),
+            ]
         ),
     ],
 )

@@ -29,22 +29,21 @@ def kept_bytes(learner, tokens):
     return sum(storages.values())
 
 
-@pytest.mark.parametrize("family", [*FEATURES, "phi3", "gemma3_text", "olmo2"])
+@pytest.mark.parametrize("family", [*FEATURES, "olmo2"])
 @pytest.mark.parametrize(
     ("dtype", "lora_rank"), [(torch.float32, 0), (torch.bfloat16, 0), (torch.bfloat16, 2)], ids=str
 )
 def test_a_layer_keeps_what_is_estimated(family, dtype, lora_rank):
     kept = {}
     for depth in (1, 2):
-        model = small_model(family, num_hidden_layers=depth, intermediate_size=128, head_dim=8)
+        kinds = {"layer_types": ["full_attention"] * depth} if family == "gemma3_text" else {}
+        model = small_model(family, num_hidden_layers=depth, intermediate_size=128, head_dim=8, **kinds)
         job = Job(ModelShape.of(model, False), False, "native", dtype.itemsize, 256, 1, lora_rank=lora_rank)
         if lora_rank:
             add_adapters(model, lora_rank, 0)
         hold_in(model, narrow_weights(model, not lora_rank, False), dtype)
         policy = checked_policy(model, VOCABULARY, 256)
-        policy.kernels = BY_BACKEND["native"]._replace(
-            dtype=dtype, layers="native" if dtype.itemsize == 4 else "reference"
-        )
+        policy.kernels = BY_BACKEND["native"]._replace(dtype=dtype)
         learner = Learner(policy, UPDATE)
         kept[depth] = (kept_bytes(learner, 40) - kept_bytes(learner, 20)) / 20
     ratio = job._kept_by_layer / (kept[2] - kept[1])

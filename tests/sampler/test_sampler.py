@@ -162,7 +162,8 @@ def test_damaged_weights_are_reported():
         ("qwen3", {}, 2),
         ("mistral", {}, 2),
         ("llama", {"hidden_act": "gelu"}, 0),
-        ("granite", {}, 0),
+        *((family, {}, 2) for family in ("granite", "gemma2", "gemma3_text", "phi3")),
+        ("gpt2", {}, 0),
     ],
 )
 def test_known_layers_are_fused_and_follow_their_weights(family, overrides, fused):
@@ -182,5 +183,5 @@ def test_a_known_layer_that_behaves_otherwise_is_left_as_it_is(monkeypatch):
     policy, original = policy_and_original("llama", "native")
     with pytest.warns(UserWarning, match="LlamaDecoderLayer differs"):
         assert_matches_flat(play(new_sampler(policy), range(3)), original)
-    with pytest.warns(UserWarning, match="LlamaMLP differs"):
+    with pytest.warns(UserWarning, match="LlamaDecoderLayer differs"):
         assert_same_gradient(policy, original, random_rows(original, 0), UPDATE)

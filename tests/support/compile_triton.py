@@ -17,7 +17,7 @@ from kernel_inputs import output_and_gradients, random_heads
 from mage_kernels.attention import Scoring
 from mage_kernels.gpu.head import head_rows
 from mage_kernels.head import Objective
-from mage_kernels.layer_steps import add_norm, gate_silu, norm_rotate
+from mage_kernels.layer_steps import add_norm, gated, norm_rotate
 from mage_kernels.logits import LogitTransform
 from mage_kernels.paged_attention import PageTables, paged_attention, write_pages
 from mage_kernels.sampling import sample
@@ -55,12 +55,11 @@ def launch_everything(tokens, dtype, heads, key_heads, dim, softcap):
         Objective(term, term, term, term, 0.1),
     )
     for columns in (151_669, tokens + 1):
-        logits = torch.empty(tokens, columns + -columns % 16, dtype=dtype)[:, :columns]
+        logits = torch.empty(tokens, columns + -columns % 16)[:, :columns]
         sample(logits, term.long(), transform, "triton", None if columns > 1024 else torch.arange(columns))
         for objective in objectives:
-            head_rows(
-                logits, transform, torch.arange(tokens + 1), term.long(), objective, torch.zeros(4, tokens)
-            )
+            entries = torch.arange(tokens + 1), term.long()
+            head_rows(logits, transform, *entries, objective, torch.zeros(4, tokens), dtype)
 
 
 def launch_layer_steps(tokens, dtype, query, key):
@@ -76,7 +75,8 @@ def launch_layer_steps(tokens, dtype, query, key):
         )
     angles = torch.zeros(tokens, dim), torch.zeros(tokens, dim)
     outs += norm_rotate(query.requires_grad_(), key, (leaf(dim), leaf(dim), 1e-6), *angles, "triton")
-    outs.append(gate_silu(*leaf(tokens, 2 * 9728, dtype=dtype).chunk(2, 1), "triton"))
+    for is_gelu in (False, True):
+        outs.append(gated(*leaf(tokens, 2 * 9728, dtype=dtype).chunk(2, 1), is_gelu, "triton"))
     torch.autograd.backward(outs, list(map(torch.zeros_like, outs)))
 
 

@@ -18,7 +18,7 @@ DENSE = [family for family in FEATURES if "moe" not in family]  # rounding can c
 INTERPRETED = [] if DEVICE.type == "cuda" else [pytest.mark.slow]
 CASES = [
     *((family, "reference", torch.bfloat16) for family in DENSE),
-    *([("qwen3", "native", torch.bfloat16)] if DEVICE.type == "cpu" else []),
+    *((family, "native", torch.bfloat16) for family in DENSE if DEVICE.type == "cpu"),
     ("qwen3", "triton", TRITON_DTYPE),
     *(pytest.param(family, "triton", TRITON_DTYPE, marks=INTERPRETED) for family in ("gemma2", "phi")),
 ]
@@ -55,7 +55,8 @@ def test_the_sampler_follows_the_weights_within_rounding(family, backend, dtype)
     for ours, theirs in zip(policy.parameters(), original.parameters(), strict=True):
         ours.data.copy_(theirs.data.add_(0.05 * torch.randn_like(theirs)))
     sampler.weights_changed()
-    assert sampler._model.cache.hidden.dtype == (torch.float32 if backend == "native" else dtype)
+    assert sampler._model.cache.hidden.dtype == dtype
+    assert dtype in {weight.dtype for weight in policy.parameters()}
     for request, reply in play(sampler, [0]):
         exact = of_tokens(flat_logprobs(original, request.prompt, reply.ids, reply.allowed), reply.ids)
         assert reply.logprobs == pytest.approx(exact.tolist(), abs=16 * torch.finfo(dtype).eps)

@@ -13,7 +13,7 @@ from flat_rows import UPDATE, assert_same_gradient, make_row, random_rows
 from mage_fast.model import fused_steps
 from mage_fast.update.learner import Learner
 from mage_fast.update.tree import count_distinct_tokens, split_evenly, split_into_trees
-from mage_kernels.head import fused as fused_head
+from mage_kernels import layer_steps, product
 from small_models import FEATURES, VOCABULARY, flat_logprobs, of_tokens, policy_and_original
 
 
@@ -44,12 +44,16 @@ def test_kl_is_from_the_initial_model(backend):
     assert stats.kl > 0.01
 
 
-@pytest.mark.parametrize("family", ["llama", "phi", "qwen3_moe"])
+@pytest.mark.parametrize(
+    "family", ["llama", "qwen2", "gemma3_text", "phi3", "granite", "phi", "gpt2", "qwen3_moe"]
+)
 def test_packed_products_give_the_same_gradient_with_kl_and_checkpointing(family, monkeypatch):
-    calls, linear = [], fused_steps.linear
-    monkeypatch.setattr(fused_steps, "linear", lambda *inputs: calls.append(1) or linear(*inputs))
-    for module in (fused_steps, fused_head):
+    calls, linears = [], fused_steps.linears
+    monkeypatch.setattr(fused_steps, "linears", lambda *inputs: calls.append(1) or linears(*inputs))
+    for module in (fused_steps, product):
         monkeypatch.setattr(module, "beats_torch", lambda weight: True)
+    for module in (fused_steps, layer_steps):
+        monkeypatch.setattr(module, "LEAST_WIDTH", 0)
     policy, original = policy_and_original(family, "native")
     config = replace(UPDATE, kl_coef=0.5, gradient_checkpointing=True)
     learner, initial = Learner(policy, config), copy.deepcopy(original)
@@ -69,7 +73,7 @@ def test_warm_up_raises_all_allowed_tokens(backend):
 def test_checkpointing_recomputes_layers_for_the_same_gradient(family, backend):
     policy, original = policy_and_original(family, backend)
     calls = []
-    mlp = next(module for name, module in policy.named_modules() if name.endswith("mlp"))
+    mlp = next(module for name, module in policy.named_modules() if name.endswith(("up_proj", "mlp.c_fc")))
     mlp.register_forward_pre_hook(lambda *_: calls.append(1))
     assert_same_gradient(
         policy, original, random_rows(original, 2), replace(UPDATE, gradient_checkpointing=True)

@@ -18,8 +18,8 @@ from mage_kernels.head.records import (
     Objective,
     Targets,
 )
-from mage_kernels.logits import LogitTransform, wide_product
-from mage_kernels.product import fastest_product
+from mage_kernels.logits import LogitTransform
+from mage_kernels.product import fastest_product, wide_product
 
 # Each chunk streams the weight and its gradient once, which this many rows pay for.
 CHUNK_ROWS = {"cpu": 1024, "cuda": 2048}
