@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import pairwise
+from functools import cached_property
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -21,11 +22,12 @@ from mage_kernels.transfer import CPU, upload
 class PageTables:
     """Each sequence's pages, in order of position. Its queries are its last tokens."""
 
-    query_start: Tensor  # [sequences + 1] int32
-    page_start: Tensor  # [sequences + 1] int64
-    pages: Tensor  # int32
+    tables: Sequence[Any]  # on the host
     query_counts: Sequence[int]
+    pages: Tensor  # int32, on the device: a copy of each table, from its start on
+    starts: Sequence[int]
     highest_page: int
+    shared_with_next: Sequence[int] | None = None  # the lengths of neighbours' common prefixes, if known
     plans: dict[Any, Any] = field(default_factory=dict)  # what kernels derive from it, for all layers
 
     @classmethod
@@ -39,13 +41,21 @@ class PageTables:
         pages = np.concatenate(arrays)
         if pages.min() < 0:
             raise ValueError(f"pages are numbered from 0, got {pages.min()}")
-        return cls(
-            upload(np.cumsum([0, *query_counts], dtype=np.int32), device),
-            upload(np.cumsum([0, *lengths], dtype=np.int64), device),
-            upload(pages, device),
-            tuple(query_counts),
-            int(pages.max()),
-        )
+        starts = [0, *accumulate(lengths[:-1])]
+        return cls(tables, tuple(query_counts), upload(pages, device), starts, int(pages.max()))
+
+    @cached_property
+    def query_start(self) -> Tensor:
+        """[sequences + 1] int32."""
+        return upload(np.cumsum([0, *self.query_counts], dtype=np.int32), self.pages.device)
+
+    @cached_property
+    def page_start(self) -> Tensor:
+        """[sequences + 1] int64, for the kernels that take the tables end to end, as `build` lays them."""
+        bounds = [0, *accumulate(map(len, self.tables))]
+        if bounds != [*self.starts, self.pages.shape[0]]:
+            raise ValueError("only the Triton kernel takes page tables with gaps between them")
+        return upload(np.array(bounds, dtype=np.int64), self.pages.device)
 
 
 def write_pages(

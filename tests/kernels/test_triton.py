@@ -1,6 +1,7 @@
 """The Triton kernels against the fp64 reference: on a GPU if there is one, else in the interpreter."""
 
 import math
+from dataclasses import replace
 
 import pytest
 import torch
@@ -18,6 +19,7 @@ from kernel_inputs import (
     untouched_floats,
 )
 from mage_kernels.attention import Scoring
+from mage_kernels.gpu.page_tiles import Tiles
 from mage_kernels.head import Head, Objective, Targets, fused, head_loss, token_logprobs
 from mage_kernels.logits import LogitTransform
 from mage_kernels.paged_attention import PageTables, paged_attention
@@ -25,6 +27,7 @@ from mage_kernels.self_check import Workload, check_kernel
 from mage_kernels.tree_layout import TreeLayout
 
 gpu_head = pytest.importorskip("mage_kernels.gpu.head")
+gpu_paged = pytest.importorskip("mage_kernels.gpu.paged_attention")
 gpu_tree = pytest.importorskip("mage_kernels.gpu.tree_attention")
 
 pytestmark = ON_GPU_IF_ANY
@@ -34,6 +37,12 @@ TOLERANCES = {torch.float32: 2e-5, torch.float16: 2e-3} | (
 )
 dtypes = pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
 head_shapes = st.sampled_from([(1, 1, 8, 8), (3, 1, 128, 128), (4, 2, 20, 12), (2, 2, 32, 160)])
+
+
+@pytest.fixture(autouse=True)
+def _first_blocks(monkeypatch):
+    """On a GPU, timing all the candidates at each of these shapes would take minutes."""
+    monkeypatch.setattr("mage_kernels.gpu.tuning._card", lambda _: None)
 
 
 def assert_close(actual, expected, dtype):
@@ -88,11 +97,91 @@ def test_paged_attention(dtype, seed, sequences, shape, scoring):
     torch.manual_seed(seed)
     counts = [new for _, new in sequences]
     pages = [(1 + torch.randperm(640)[: cached + new]).tolist() for cached, new in sequences]
-    inputs = [tensor.to(DEVICE, dtype) for tensor in random_heads(sum(counts), 641, shape)]
+    assert_paged_attention_is_exact(PageTables.build(pages, counts, DEVICE), shape, scoring, dtype)
+
+
+@dtypes
+@settings(parent=settings.get_profile("costly"))
+@given(
+    seed=st.integers(0, 1000),
+    sequences=st.lists(
+        st.tuples(st.sampled_from([70, 300]), st.sampled_from([0, 1, 40]), st.sampled_from([1, 1, 3])),
+        min_size=2,
+        max_size=4,
+    ),
+    shape=st.sampled_from([(2, 2, 8, 8), (3, 1, 20, 12)]),
+    scoring=scorings,
+)
+def test_paged_attention_in_teams(dtype, seed, sequences, shape, scoring):
+    """With nothing of its own, a sequence's queries lie inside the prefix that the team shares."""
+    torch.manual_seed(seed)
+    pages = [
+        [*range(1, 1 + shared), *(301 + torch.randperm(40)[:own]).tolist()] for shared, own, _ in sequences
+    ]
+    tables = PageTables.build(pages, [new for *_, new in sequences], DEVICE)
+    assert_paged_attention_is_exact(tables, shape, scoring, dtype)
+
+
+def poisoned(like, *size, **options):
+    return like.new_full(size, torch.nan if like.is_floating_point() else -1, **options)
+
+
+def assert_paged_attention_is_exact(tables, shape, scoring, dtype):
+    heads = random_heads(sum(tables.query_counts), tables.highest_page + 1, shape)
+    inputs = [tensor.to(DEVICE, dtype) for tensor in heads]
     inputs[1][0] = inputs[2][0] = torch.nan  # a page that no table holds may contain anything
-    tables = PageTables.build(pages, counts, DEVICE)
     expected = paged_attention(*(tensor.double() for tensor in inputs), tables, scoring, "reference")
-    assert_close([paged_attention(*inputs, tables, scoring, "triton")], [expected], dtype)
+    with pytest.MonkeyPatch.context() as patch:  # and so may a partial result that no program wrote
+        patch.setattr(torch.Tensor, "new_empty", poisoned)
+        assert_close([paged_attention(*inputs, tables, scoring, "triton")], [expected], dtype)
+
+
+def test_a_padded_step_gives_its_idle_tokens_zeros():
+    query, *pools = (tensor.to(DEVICE) for tensor in random_heads(5, 72, (4, 1, 8, 8)))
+    tables = PageTables.build([[*range(70), 70], [*range(70), 71]], [1, 1], DEVICE)
+    expected = paged_attention(query[:2], *pools, tables, Scoring(0.3), "triton")
+    padded = replace(
+        tables, query_counts=(5,), plans={size: Tiles.of(tables, size, 5) for size in tables.plans}
+    )
+    actual = paged_attention(query, *pools, padded, Scoring(0.3), "triton")
+    torch.testing.assert_close(actual, torch.cat([expected, torch.zeros_like(query[2:])]))
+
+
+@pytest.mark.parametrize(("tokens", "splits"), [(8, 11), (64, 4), (576, 4), (2048, 1)])
+def test_long_contexts_are_split_in_every_decode_step(tokens, splits):
+    assert gpu_paged.split_count(tokens, programs=8 * (tokens + tokens // 2)) == splits
+
+
+@pytest.mark.parametrize(
+    ("module", "name", "tiling"),
+    [
+        pytest.param(
+            module, name, tiling, id=f"{name}{tuple(tiling)}", marks=ON_GPU_IF_ANY or pytest.mark.slow
+        )
+        for module in (gpu_paged, gpu_tree)
+        for name, candidates in vars(module).items()
+        if isinstance(candidates, gpu_tree.Candidates)
+        for tiling in candidates.large
+    ],
+)
+def test_whichever_blocks_the_card_chooses_are_exact(module, name, tiling, monkeypatch):
+    monkeypatch.setattr(module, name, gpu_tree.Candidates((tiling,)))
+    torch.manual_seed(0)
+    dtype, shape, scoring = list(TOLERANCES)[-1], (2, 1, 16, 16), Scoring(0.3, 1.5, 280)
+    if module is gpu_paged:
+        pages = [[*range(1, 301), 301], [*range(1, 301), 302, 303], [*range(340, 300, -1)]]
+        return assert_paged_attention_is_exact(
+            PageTables.build(pages, [1, 2, 37], DEVICE), shape, scoring, dtype
+        )
+    layout, scoring = (
+        TreeLayout.from_depths([*range(131), *range(20, 40)], DEVICE),
+        scoring._replace(window=100),
+    )
+    inputs = [tensor.to(DEVICE, dtype) for tensor in random_heads(151, 151, shape)]
+    expected = output_and_gradients(
+        [each.double() for each in inputs], layout, scoring, "reference", inputs[0]
+    )
+    assert_close(output_and_gradients(inputs, layout, scoring, "triton", inputs[0]), expected, dtype)
 
 
 def test_pages_beyond_two_to_the_31():

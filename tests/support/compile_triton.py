@@ -8,6 +8,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from unittest.mock import patch
 
 import torch
 import triton
@@ -15,7 +16,10 @@ from triton.backends.compiler import GPUTarget
 
 from kernel_inputs import output_and_gradients, random_heads
 from mage_kernels.attention import Scoring
+from mage_kernels.gpu import paged_attention as gpu_paged
+from mage_kernels.gpu import tree_attention as gpu_tree
 from mage_kernels.gpu.head import head_rows
+from mage_kernels.gpu.tuning import Candidates
 from mage_kernels.head import Objective
 from mage_kernels.layer_steps import add_norm, gated, norm_rotate
 from mage_kernels.logits import LogitTransform
@@ -38,12 +42,25 @@ class AbsentGpu:
         return 0
 
 
-def launch_everything(tokens, dtype, heads, key_heads, dim, softcap):
+def launch_attention(tokens, dtype, heads, key_heads, dim, softcap):
     scoring = Scoring(0.1, softcap, 4096 if softcap else 0)
     inputs = [tensor.to(dtype) for tensor in random_heads(tokens, tokens, (heads, key_heads, dim, dim))]
     output_and_gradients(inputs, TreeLayout.from_depths(range(tokens)), scoring, "triton", inputs[0])
     for counts in ([1] * tokens, [tokens]):
         paged_attention(*inputs, PageTables.build([range(tokens)] * len(counts), counts), scoring, "triton")
+    return inputs
+
+
+def launch_every_candidate(*workload):
+    for module in (gpu_paged, gpu_tree):
+        for name, candidates in list(vars(module).items()):
+            for tiling in candidates.large if isinstance(candidates, Candidates) else ():
+                with patch.object(module, name, Candidates((tiling,))):
+                    launch_attention(*workload)
+
+
+def launch_everything(tokens, dtype, heads, key_heads, dim, softcap):
+    inputs = launch_attention(tokens, dtype, heads, key_heads, dim, softcap)
     write_pages(*inputs[1:], *inputs[1:], torch.arange(tokens), "triton")
     if dtype != torch.float32:
         launch_layer_steps(tokens, dtype, inputs[0], inputs[1])
@@ -80,6 +97,16 @@ def launch_layer_steps(tokens, dtype, query, key):
     torch.autograd.backward(outs, list(map(torch.zeros_like, outs)))
 
 
+def copies_in_loop(ir):
+    """The first loop's plain loads, its groups of asynchronous copies, and how many each wait leaves."""
+    loop = ir.partition("scf.for")[2].partition("scf.yield")[0]
+    return {
+        "blocking": loop.count("tt.load"),
+        "groups": loop.count("async_commit_group"),
+        "left_in_flight": [int(count) for count in re.findall(r"async_wait.*num = (\d+)", loop)],
+    }
+
+
 def resources(kernel):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(kernel.asm["cubin"])
@@ -93,10 +120,11 @@ def resources(kernel):
         "spilled": stack,
         "shared": kernel.metadata.shared,
         "hgmma": "HGMMA" in listing,
+        "copies": copies_in_loop(kernel.asm["ttgir"]),
     }
 
 
-def main(capability, dtype, *shape):
+def main(launches, capability, dtype, *shape):
     triton.runtime.driver.set_active(AbsentGpu(int(capability)))
     compiled, run = {}, triton.JITFunction.run
 
@@ -105,9 +133,9 @@ def main(capability, dtype, *shape):
         compiled[kernel.hash] = kernel
 
     triton.JITFunction.run = compile_only
-    counts = []
+    counts, launch = [], {"everything": launch_everything, "candidates": launch_every_candidate}[launches]
     for tokens in (37, 1, 16, 130):
-        launch_everything(tokens, getattr(torch, dtype), *map(int, shape))
+        launch(tokens, getattr(torch, dtype), *map(int, shape))
         counts.append(len(compiled))
     print(json.dumps({"compiled_so_far": counts, "kernels": list(map(resources, compiled.values()))}))
 

@@ -35,11 +35,6 @@ def padded_width(size: int) -> int:
     return max(16, triton.next_power_of_2(size))  # tl.dot's smallest side
 
 
-def needs_small_blocks(key: Tensor, value: Tensor) -> bool:
-    """Large blocks fit only with tensor cores, which fp32 does not use, and with heads up to 128."""
-    return key.dtype == torch.float32 or max(key.shape[2], value.shape[2]) > 128
-
-
 @triton.jit
 def soft_cap(x, cap, CAPPED: tl.constexpr):
     if CAPPED:

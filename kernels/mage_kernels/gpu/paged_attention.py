@@ -1,11 +1,13 @@
-"""Paged attention with split keys.
+"""Paged attention in tiles, with split keys.
 
-A tile's lanes are the (token, head) pairs of one sequence that share a key head, so each page is read once
-for them all. When there are too few tiles to fill the GPU, each one's keys are split among several
-programs, and a second kernel merges their results.
+A tile's lanes are its (token, head) pairs that share a key head, so each page is read once for them all. Its
+keys are split among several programs, so that few sequences fill the GPU and a long one holds nobody up. A
+second kernel merges each token's partial results.
 """
 
-import numpy as np
+from collections.abc import Callable
+from functools import partial
+
 import torch
 import triton
 import triton.language as tl
@@ -20,17 +22,24 @@ from mage_kernels.gpu.blocks import (
     check_floats,
     fold_in_block,
     load_rows,
-    needs_small_blocks,
     product,
     soft_cap,
     store_rows,
 )
+from mage_kernels.gpu.page_tiles import Tiles
+from mage_kernels.gpu.tuning import Candidates, Heads, Tiling, choose_tiling
 from mage_kernels.native import with_contiguous_rows
 from mage_kernels.paged_attention import PageTables
-from mage_kernels.transfer import upload
 
-_BUSY_PROGRAMS = 512  # about four for each of an H100's multiprocessors
-_MAX_SPLITS = 16
+# The pages' numbers are loaded before their keys, and the two share the stages: 5 keep two blocks in flight.
+_ATTEND = Candidates(
+    (Tiling(64, 32, 4, 5), Tiling(64, 64, 4, 5), Tiling(32, 32, 4, 5), Tiling(32, 64, 4, 5)),
+    Tiling(16, 16, 4, 5),
+)
+_BUSY_PROGRAMS = 1024  # about four for each of an H100's multiprocessors, if half of them are idle
+_FEWEST_SPLITS, _MOST_SPLITS = 4, 16
+_SPLIT_TOKENS = 2048  # tokens x splits: a step of long prompts has work enough, and would take much memory
+_SPLIT_KEYS = tl.constexpr(256)  # with fewer, its partial results would cost more than a split gains
 _WRITE_BLOCK = 1024
 
 
@@ -39,38 +48,57 @@ def triton_paged_attention(
 ) -> Tensor:
     if not (key_pages.is_contiguous() and value_pages.is_contiguous()):
         raise ValueError("the cache's pages must be contiguous")
-    constants = attention_constants(query, key_pages, value_pages, scoring.softcap)
-    tokens, heads, _ = query.shape
-    small, only_decodes = needs_small_blocks(key_pages, value_pages), tokens == len(tables.query_counts)
-    lanes = 16 if small or only_decodes else 64
-    tiles = _tiles(tables, constants["GROUP"], lanes)
-    splits = min(triton.cdiv(_BUSY_PROGRAMS, len(tiles) * constants["KEY_HEADS"]), _MAX_SPLITS)
+    tiling = choose_tiling(_attend, _ATTEND, _rehearsal, Heads.of(query, key_pages, value_pages, scoring))
+    return _launch(query, key_pages, value_pages, tables, scoring, tiling)
 
-    partial = query.new_empty(tokens, heads, splits, value_pages.shape[2], dtype=torch.float32)
-    log_sum_exp = query.new_empty(tokens, heads, splits, dtype=torch.float32)
-    _attend[len(tiles), constants["KEY_HEADS"], splits](
-        query.contiguous(),
-        key_pages,
-        value_pages,
-        tables.query_start,
-        tables.page_start,
-        tables.pages,
-        tiles,
-        float(scoring.scale),
-        float(scoring.softcap),
-        min(scoring.window or NO_WINDOW, NO_WINDOW),
-        partial,
-        log_sum_exp,
+
+def split_count(tokens: int, programs: int) -> int:
+    """The most that a tile may take. It follows from shapes alone, as a CUDA graph needs."""
+    wanted = max(triton.cdiv(_BUSY_PROGRAMS, programs), _FEWEST_SPLITS)
+    return min(wanted, _MOST_SPLITS, triton.cdiv(_SPLIT_TOKENS, tokens))
+
+
+def _launch(
+    query: Tensor,
+    key_pages: Tensor,
+    value_pages: Tensor,
+    tables: PageTables,
+    scoring: Scoring,
+    tiling: Tiling,
+) -> Tensor:
+    constants = attention_constants(query, key_pages, value_pages, scoring.softcap)
+    tiling = tiling._replace(QUERIES=max(tiling.QUERIES, triton.next_power_of_2(constants["GROUP"])))
+    tile_tokens = tiling.QUERIES // constants["GROUP"]
+    if tile_tokens not in tables.plans:
+        tables.plans[tile_tokens] = Tiles.of(tables, tile_tokens)
+    tiles, token_table = tables.plans[tile_tokens]
+    (tokens, heads, _), programs = query.shape, len(tiles) * constants["KEY_HEADS"]
+    splits = split_count(tokens, programs)
+
+    partials = query.new_empty(tokens, heads, 2, splits, value_pages.shape[2], dtype=torch.float32)
+    log_sum_exps = query.new_empty(tokens, heads, 2, splits, dtype=torch.float32)
+    _attend[programs, splits](
+        *(query.contiguous(), key_pages, value_pages, tables.pages, tiles, token_table),
+        *(float(scoring.scale), float(scoring.softcap), min(scoring.window or NO_WINDOW, NO_WINDOW)),
+        *(partials, log_sum_exps),
         **constants,
-        LANES=lanes,
-        KEYS=16 if small else 32,
-        num_warps=4,
-        num_stages=2,
+        **tiling._asdict(),
     )
     out = query.new_empty(tokens, heads, value_pages.shape[2])
     widths = constants["VALUE_DIM"], constants["VALUE_WIDTH"]
-    _merge[(tokens * heads,)](partial, log_sum_exp, splits, out, *widths, _MAX_SPLITS)
+    _merge[tokens, heads](partials, log_sum_exps, token_table, splits, out, *widths, 2 * _MOST_SPLITS)
     return out
+
+
+def _rehearsal(heads: Heads) -> Callable[[Tiling], Tensor]:
+    """A decode step of 16 groups of 8. It is long enough that the time of a launch does not decide."""
+    trials, shared, own = 128, 1024, 512
+    pages = trials // 8 * shared + trials * own
+    prefixes = [range(trial // 8 * shared, (trial // 8 + 1) * shared) for trial in range(trials)]
+    paths = [[*prefix, *range(pages - 1 - trial, 0, -trials)[:own]] for trial, prefix in enumerate(prefixes)]
+    tables = PageTables.build(paths, [1] * trials, heads.device)
+    query, key_pages, value_pages = heads.random(trials, pages)
+    return partial(_launch, query, key_pages, value_pages, tables, heads.shape.scoring)
 
 
 def triton_write_pages(
@@ -101,45 +129,40 @@ def _write_pages(
     tl.store(value_pages + page * VALUES + at, value, at < VALUES)
 
 
-def _tiles(tables: PageTables, group: int, lanes: int) -> Tensor:
-    """[tiles, 2]: each one's sequence, and its first lane there."""
-    if (group, lanes) not in tables.plans:
-        counts = enumerate(tables.query_counts)
-        tiles = [(sequence, lane) for sequence, count in counts for lane in range(0, count * group, lanes)]
-        tables.plans[group, lanes] = upload(np.array(tiles, dtype=np.int32), tables.pages.device)
-    return tables.plans[group, lanes]
-
-
 @triton.jit(do_not_specialize=["window"])
 def _attend(
-    queries, keys, values, query_start, page_start, pages, tiles, scale, softcap, window,
-    partials, log_sum_exps,
+    queries, keys, values, pages, tiles, tokens, scale, softcap, window, partials, log_sum_exps,
     KEY_HEADS: tl.constexpr, GROUP: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
     KEY_WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr, CAPPED: tl.constexpr,
-    LANES: tl.constexpr, KEYS: tl.constexpr,
+    QUERIES: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
-    key_head, split, splits = tl.program_id(1), tl.program_id(2), tl.num_programs(2)
-    sequence, first_lane = tl.load(tiles + 2 * tl.program_id(0)), tl.load(tiles + 2 * tl.program_id(0) + 1)
-    first_token, first_page = tl.load(query_start + sequence), tl.load(page_start + sequence)
-    new_tokens = tl.load(query_start + sequence + 1) - first_token
-    cached = (tl.load(page_start + sequence + 1) - first_page).to(tl.int32) - new_tokens
+    # Neighbouring programs take one tile's key heads, which lie side by side in a page.
+    tile, key_head = tiles + 7 * (tl.program_id(0) // KEY_HEADS), tl.program_id(0) % KEY_HEADS
+    split, splits = tl.program_id(1), tl.num_programs(1)
+    first_token, end_token, lowest_position = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2)
+    table, first_key, end_key = pages + tl.load(tile + 3), tl.load(tile + 4), tl.load(tile + 5)
+    part = tl.load(tile + 6)
 
-    lane = first_lane + tl.arange(0, LANES)
-    position, present = cached + lane // GROUP, lane < new_tokens * GROUP
-    rows = ((first_token + lane // GROUP).to(tl.int64) * KEY_HEADS + key_head) * GROUP + lane % GROUP
-    query = load_rows(queries, rows, present, KEY_DIM, KEY_WIDTH)
-
-    begin = tl.maximum(cached + first_lane // GROUP + 1 - window, 0)
-    end = cached + tl.minimum((first_lane + LANES - 1) // GROUP + 1, new_tokens)
-    share = tl.cdiv(end - begin, splits * KEYS) * KEYS
+    begin, end = tl.maximum(first_key, lowest_position + 1 - window).to(tl.int32), end_key.to(tl.int32)
+    share = tl.maximum(tl.cdiv(end - begin, splits * KEYS) * KEYS, _SPLIT_KEYS)
     begin += split * share
     end = tl.minimum(begin + share, end)
 
-    largest, weight_sum = tl.full([LANES], LOWEST, tl.float32), tl.zeros([LANES], tl.float32)
-    total = tl.zeros([LANES, VALUE_WIDTH], tl.float32)
+    lane = tl.arange(0, QUERIES)
+    token = first_token + lane // GROUP
+    rows, present = (token * KEY_HEADS + key_head) * GROUP + lane % GROUP, token < end_token
+    slots = (2 * rows + part) * splits + split
+    if begin >= end:
+        tl.store(log_sum_exps + slots, LOWEST, present)
+        return
+    query = load_rows(queries, rows, present, KEY_DIM, KEY_WIDTH)
+    position = tl.load(tokens + 2 * token, present, other=0).to(tl.int32)
+
+    largest, weight_sum = tl.full([QUERIES], LOWEST, tl.float32), tl.zeros([QUERIES], tl.float32)
+    total = tl.zeros([QUERIES, VALUE_WIDTH], tl.float32)
     for start in range(begin, end, KEYS):
         at = start + tl.arange(0, KEYS)
-        key_rows = tl.load(pages + first_page + at, at < end, other=0).to(tl.int64) * KEY_HEADS + key_head
+        key_rows = tl.load(table + at, at < end, other=0).to(tl.int64) * KEY_HEADS + key_head
         key = load_rows(keys, key_rows, at < end, KEY_DIM, KEY_WIDTH)
         value = load_rows(values, key_rows, at < end, VALUE_DIM, VALUE_WIDTH)
         distance = position[:, None] - at[None, :]
@@ -147,19 +170,22 @@ def _attend(
         scores = tl.where(seen, soft_cap(product(query, tl.trans(key)) * scale, softcap, CAPPED), MASKED)
         largest, weight_sum, total = fold_in_block(scores, value, largest, weight_sum, total)
 
-    # A split that saw no key keeps the lowest maximum, and so gets no weight in the merge.
+    # A lane that saw no key keeps the lowest maximum, and so gets no weight in the merge.
     weight_sum = tl.where(weight_sum == 0, 1.0, weight_sum)
-    store_rows(partials, rows * splits + split, present, total / weight_sum[:, None], VALUE_DIM, VALUE_WIDTH)
-    tl.store(log_sum_exps + rows * splits + split, largest + tl.log(weight_sum), present)
+    store_rows(partials, slots, present, total / weight_sum[:, None], VALUE_DIM, VALUE_WIDTH)
+    tl.store(log_sum_exps + slots, largest + tl.log(weight_sum), present)
 
 
 @triton.jit(do_not_specialize=["splits"])
 def _merge(
-    partials, log_sum_exps, splits, outs, DIM: tl.constexpr, WIDTH: tl.constexpr, MAX_SPLITS: tl.constexpr
+    partials, log_sum_exps, tokens, splits, outs, DIM: tl.constexpr, WIDTH: tl.constexpr, SLOTS: tl.constexpr
 ):  # fmt: skip
-    row, split, dims = tl.program_id(0).to(tl.int64), tl.arange(0, MAX_SPLITS), tl.arange(0, WIDTH)
-    log_sum_exp = tl.load(log_sum_exps + row * splits + split, split < splits, other=MASKED)
+    """An idle token has no parts, and gets zeros."""
+    token, slot, dims = tl.program_id(0).to(tl.int64), tl.arange(0, SLOTS), tl.arange(0, WIDTH)
+    row, parts = token * tl.num_programs(1) + tl.program_id(1), tl.load(tokens + 2 * token + 1)
+    slots = 2 * row * splits + slot
+    log_sum_exp = tl.load(log_sum_exps + slots, slot < parts * splits, other=LOWEST)
     weight = tl.exp(log_sum_exp - tl.max(log_sum_exp))
-    partial = load_rows(partials, row * splits + split, split < splits, DIM, WIDTH)
-    out = tl.sum(partial * weight[:, None], 0) / tl.sum(weight)
+    results = load_rows(partials, slots, log_sum_exp > LOWEST, DIM, WIDTH)  # an empty split wrote none
+    out = tl.sum(results * weight[:, None], 0) / tl.sum(weight)
     tl.store(outs + row * DIM + dims, out.to(outs.dtype.element_ty), dims < DIM)

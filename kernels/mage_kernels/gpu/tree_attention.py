@@ -4,6 +4,8 @@ The backward pass is two kernels, one over query blocks and one over key blocks.
 own block, so there are no atomics and a run repeats.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -21,28 +23,19 @@ from mage_kernels.gpu.blocks import (
     attention_constants,
     fold_in_block,
     load_rows,
-    needs_small_blocks,
     product,
     soft_cap,
     store_rows,
     through_soft_cap,
 )
+from mage_kernels.gpu.tuning import Candidates, Heads, Tiling, choose_tiling
 from mage_kernels.tree_layout import TreeLayout
 
-
-class Tiling(NamedTuple):
-    QUERIES: int
-    KEYS: int
-    num_warps: int
-    num_stages: int
-
-
-# Chosen to compile without spilling registers, not by timing. Hopper's matrix instructions need at least
-# 64 rows: queries in the first two kernels, keys in the third.
-_FORWARD = Tiling(64, 32, 4, 2)
-_QUERY_GRADIENT = Tiling(128, 32, 8, 2)
-_KEY_GRADIENT = Tiling(32, 128, 8, 3)
-_SMALL = Tiling(16, 16, 4, 1)
+# None spills registers on Hopper, whose matrix instructions need 64 rows for every four warps: queries in the
+# first two kernels, keys in the third.
+_FORWARD = Candidates((Tiling(64, 32, 4, 2), Tiling(64, 64, 4, 3), Tiling(128, 64, 8, 3)))
+_QUERY_GRADIENT = Candidates((Tiling(128, 32, 8, 2), Tiling(64, 32, 4, 3), Tiling(128, 64, 8, 3)))
+_KEY_GRADIENT = Candidates((Tiling(16, 64, 4, 3), Tiling(32, 128, 8, 2), Tiling(32, 128, 8, 3)))
 
 
 class TritonTreeAttention(torch.autograd.Function):
@@ -50,19 +43,9 @@ class TritonTreeAttention(torch.autograd.Function):
     def forward(
         ctx: Any, query: Tensor, key: Tensor, value: Tensor, layout: TreeLayout, scoring: Scoring
     ) -> Tensor:
-        query, key, value = query.contiguous(), key.contiguous(), value.contiguous()
-        out = query.new_empty(*query.shape[:2], value.shape[2])
-        log_sum_exp = query.new_empty(query.shape[:2], dtype=torch.float32)
-        tiling = _SMALL if needs_small_blocks(key, value) else _FORWARD
-        _forward[triton.cdiv(len(query), tiling.QUERIES), query.shape[1]](
-            *_shared_arguments(query, key, value, layout, scoring),
-            *key_blocks_seen(layout, scoring.window, tiling),
-            out,
-            log_sum_exp,
-            **attention_constants(query, key, value, scoring.softcap),
-            **tiling._asdict(),
-        )
-        ctx.save_for_backward(query, key, value, out, log_sum_exp, *layout.tensors)
+        call = _Call(query.contiguous(), key.contiguous(), value.contiguous(), layout, scoring)
+        out, log_sum_exp = call.forward(choose_tiling(_forward, _FORWARD, _rehearse_forward, call.heads))
+        ctx.save_for_backward(*call[:3], out, log_sum_exp, *layout.tensors)
         ctx.layout, ctx.scoring = layout, scoring
         return out
 
@@ -70,26 +53,81 @@ class TritonTreeAttention(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value, out, log_sum_exp, *_ = ctx.saved_tensors
-        shared = _shared_arguments(query, key, value, ctx.layout, ctx.scoring)
-        constants = attention_constants(query, key, value, ctx.scoring.softcap)
+        call = _Call(query, key, value, ctx.layout, ctx.scoring)
+        by_query = choose_tiling(_query_gradient, _QUERY_GRADIENT, _rehearse_query_gradient, call.heads)
+        by_key = choose_tiling(_key_gradient, _KEY_GRADIENT, _rehearse_key_gradient, call.heads)
         upstream = grad_out.contiguous(), log_sum_exp, torch.empty_like(log_sum_exp)
-        grad_query, grad_key, grad_value = map(torch.empty_like, (query, key, value))
-        by_query, by_key = (
-            (_SMALL, _SMALL) if needs_small_blocks(key, value) else (_QUERY_GRADIENT, _KEY_GRADIENT)
+        return call.query_gradient(out, upstream, by_query), *call.key_gradient(upstream, by_key), None, None
+
+
+class _Call(NamedTuple):
+    """The three launches. `upstream` is out's gradient, log_sum_exp, and the place for out . grad_out."""
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    layout: TreeLayout
+    scoring: Scoring
+
+    @property
+    def heads(self) -> Heads:
+        return Heads.of(self.query, self.key, self.value, self.scoring)
+
+    def forward(self, tiling: Tiling) -> tuple[Tensor, Tensor]:
+        out = self.query.new_empty(*self.query.shape[:2], self.value.shape[2])
+        log_sum_exp = self.query.new_empty(self.query.shape[:2], dtype=torch.float32)
+        self._over_queries(_forward, tiling, out, log_sum_exp)
+        return out, log_sum_exp
+
+    def query_gradient(self, out: Tensor, upstream: tuple[Tensor, ...], tiling: Tiling) -> Tensor:
+        grad_query = torch.empty_like(self.query)
+        self._over_queries(_query_gradient, tiling, out, *upstream, grad_query)
+        return grad_query
+
+    def key_gradient(self, upstream: tuple[Tensor, ...], tiling: Tiling) -> tuple[Tensor, Tensor]:
+        gradients = torch.empty_like(self.key), torch.empty_like(self.value)
+        grid = triton.cdiv(len(self.key), tiling.KEYS), self.key.shape[1]
+        self._launch(_key_gradient[grid], tiling, *upstream, *gradients)
+        return gradients
+
+    def _over_queries(self, kernel: Any, tiling: Tiling, *others: Tensor) -> None:
+        grid = triton.cdiv(len(self.query), tiling.QUERIES), self.query.shape[1]
+        self._launch(
+            kernel[grid], tiling, *key_blocks_seen(self.layout, self.scoring.window, tiling), *others
         )
-        _query_gradient[triton.cdiv(len(query), by_query.QUERIES), query.shape[1]](
-            *shared,
-            *key_blocks_seen(ctx.layout, ctx.scoring.window, by_query),
-            out,
-            *upstream,
-            grad_query,
-            **constants,
-            **by_query._asdict(),
+
+    def _launch(self, kernel: Any, tiling: Tiling, *others: Tensor) -> None:
+        query, key, value, layout, scoring = self
+        kernel(
+            *(query, key, value, layout.depth, layout.subtree_end, len(query)),
+            *(float(scoring.scale), float(scoring.softcap), min(scoring.window or NO_WINDOW, NO_WINDOW)),
+            *others,
+            **attention_constants(query, key, value, scoring.softcap),
+            **tiling._asdict(),
         )
-        _key_gradient[triton.cdiv(len(key), by_key.KEYS), key.shape[1]](
-            *shared, *upstream, grad_key, grad_value, **constants, **by_key._asdict()
-        )
-        return grad_query, grad_key, grad_value, None, None
+
+
+def _made_up(heads: Heads) -> tuple[_Call, tuple[Tensor, ...]]:
+    """A group of 8 trials with one prompt, and its `upstream`."""
+    depths = [*range(1024), *[*range(1024, 1408)] * 8]
+    query, key, value = heads.random(len(depths), len(depths))
+    call = _Call(query, key, value, TreeLayout.from_depths(depths, heads.device), heads.shape.scoring)
+    out, log_sum_exp = call.forward(_FORWARD.large[0])
+    return call, (out, log_sum_exp, torch.zeros_like(log_sum_exp))
+
+
+def _rehearse_forward(heads: Heads) -> Callable[[Tiling], object]:
+    return _made_up(heads)[0].forward
+
+
+def _rehearse_query_gradient(heads: Heads) -> Callable[[Tiling], object]:
+    call, upstream = _made_up(heads)
+    return partial(call.query_gradient, upstream[0], upstream)
+
+
+def _rehearse_key_gradient(heads: Heads) -> Callable[[Tiling], object]:
+    call, upstream = _made_up(heads)
+    return partial(call.key_gradient, upstream)
 
 
 def key_blocks_seen(layout: TreeLayout, window: int, tiling: Tiling) -> tuple[Tensor, Tensor]:
@@ -110,14 +148,6 @@ def key_blocks_seen(layout: TreeLayout, window: int, tiling: Tiling) -> tuple[Te
         order = seen.int().argsort(dim=1, descending=True, stable=True)
         layout.plans[plan] = seen.sum(1, dtype=torch.int32), order.int().contiguous()
     return layout.plans[plan]
-
-
-def _shared_arguments(
-    query: Tensor, key: Tensor, value: Tensor, layout: TreeLayout, scoring: Scoring
-) -> tuple[object, ...]:
-    window = min(scoring.window or NO_WINDOW, NO_WINDOW)
-    tree = layout.depth, layout.subtree_end, len(query)
-    return query, key, value, *tree, float(scoring.scale), float(scoring.softcap), window
 
 
 _kernel = triton.jit(
