@@ -17,7 +17,7 @@ from mage_fast.model.retrying import ask_as_a_last_resort, retried
 from mage_fast.records import Choices, Reply, Request, Sampling
 from mage_fast.sampler.graphs import CudaRecorder, Recorder
 from mage_fast.sampler.inference import InferenceModel
-from mage_fast.sampler.pages import PageTable, PageTree, empty_table
+from mage_fast.sampler.pages import MAX_STEP_TABLES, PageTable, PageTree, empty_table
 from mage_fast.settings.resolved import SamplerSettings
 from mage_kernels.selection import triton_interprets
 from mage_kernels.transfer import upload
@@ -152,13 +152,14 @@ class Sampler:
     def _compute(self, live: list[_Sequence], idle: list[_Sequence]) -> None:
         """One pass over the uncached tokens. Short of pages, idle trials lose theirs, then young ones."""
         tokens: list[int] = []
-        tables, counts = [], []
+        tables: list[PageTable] = []
+        counts: list[int] = []
         for older, sequence in enumerate(live):
             self._pages.match(sequence.table, sequence.tokens)
             cached = len(sequence.table)
             missing = len(sequence.tokens) - cached
             count = min(missing, self._step_tokens - len(tokens))
-            if count == 0:
+            if count == 0 or len(tables) == MAX_STEP_TABLES:
                 continue
             wanted = missing + (_DECODE_MARGIN * older if missing > 1 else 0)
             if self._pages.vacant < wanted and not self._make_room(wanted, live + idle, older):

@@ -1,25 +1,26 @@
-"""Decode steps as CUDA graphs, one for each batch size. Launched from Python, a step would idle the GPU."""
+"""Decode steps as CUDA graphs, in a few sizes. Launched from Python, a step would idle the GPU."""
 
 import gc
 import warnings
-from array import array
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from mage_fast.base.errors import one_line
 from mage_fast.sampler.cache import KeyValueCache
-from mage_fast.sampler.pages import PageTable, Step
+from mage_fast.sampler.pages import Step
+from mage_kernels.gpu.page_tiles import Tiles
+from mage_kernels.paged_attention import PageTables
 from mage_kernels.self_check import TOLERANCES
+from mage_kernels.transfer import upload
 
 SIZES = (8, 16, 32, 64, 128, 192, 256, 384, 576)  # few, as each is captured again with every new pool
-# A short prompt rides along as one sequence for each token. That reads its keys many times, so it is limited.
-MAX_PROMPT_TOKENS = 64
 
 Replay = Callable[[], None]
 
@@ -79,28 +80,24 @@ def _rehearse(work: Callable[[], None]) -> None:
 
 
 class StaticStep:
-    """One token for each of `size` sequences, at addresses that never change."""
+    """`size` tokens, at addresses that never change. Only the tiles tell attention of their sequences."""
 
-    def __init__(self, size: int, pages: Tensor, spare_page: int) -> None:
-        self._size, self._idle = size, array("i", [spare_page])
-        idle = self._padded([], [], pages.device)
-        self.step = Step(idle.inputs, replace(idle.tables, pages=pages))
-        self.load([], [], [])
+    def __init__(self, size: int, pages: Tensor, spare_page: int, forward: Callable[[Step], None]) -> None:
+        self._size, self._idle = size, np.array([[0], [0], [spare_page]]).repeat(size, 1)
+        # A first pass, which no graph could hold, lets the kernels choose their blocks and so their tiles.
+        first = PageTables.build([[spare_page]], [1], pages.device)
+        forward(Step(upload(self._idle[:, :1].copy(), pages.device), first))
+        nothing = PageTables((), (), pages, (), spare_page)
+        plans = {tile_tokens: Tiles.of(nothing, tile_tokens, size) for tile_tokens in first.plans}
+        inputs = upload(self._idle.copy(), pages.device)
+        self.step = Step(inputs, replace(nothing, query_counts=(size,), plans=plans))
 
-    def load(self, tokens: Sequence[int], tables: Sequence[PageTable], counts: Sequence[int]) -> None:
-        by_token = [
-            table[: len(table) - later] if later else table
-            for table, count in zip(tables, counts, strict=True)
-            for later in reversed(range(count))
-        ]
-        given = self._padded(tokens, by_token, self.step.inputs.device)
-        self.step.inputs.copy_(given.inputs)
-        self.step.tables.page_start.copy_(given.tables.page_start)
-        self.step.tables.pages[: len(given.tables.pages)].copy_(given.tables.pages)
-
-    def _padded(self, tokens: Sequence[int], tables: Sequence[PageTable], device: torch.device) -> Step:
-        idle = self._size - len(tokens)
-        return Step.of([*tokens, *[0] * idle], [*tables, *[self._idle] * idle], [1] * self._size, device)
+    def load(self, inputs: np.ndarray, tables: PageTables) -> None:
+        padded = np.hstack([inputs, self._idle[:, inputs.shape[1] :]])
+        self.step.inputs.copy_(upload(padded, tables.pages.device))
+        for tile_tokens, plan in self.step.tables.plans.items():
+            for fixed, given in zip(plan, Tiles.of(tables, tile_tokens, self._size), strict=True):
+                fixed.copy_(given)
 
 
 class DecodeGraphs:
@@ -112,7 +109,6 @@ class DecodeGraphs:
         on_failure: Callable[[str], None],
     ) -> None:
         self._forward, self._cache, self._recorder, self._on_failure = forward, cache, recorder, on_failure
-        self._pages = torch.empty(SIZES[-1] * cache.max_context, dtype=torch.int32, device=cache.device)
         self._graphs: dict[int, tuple[StaticStep, Replay]] = {}
         self._verified: set[int] = set()
         self._failed = False
@@ -122,13 +118,13 @@ class DecodeGraphs:
         self._graphs.clear()
         self._recorder.reset()
 
-    def run(self, tokens: Sequence[int], tables: Sequence[PageTable], counts: Sequence[int]) -> bool:
-        """False if no graph can take this step."""
-        if self._failed or len(tokens) > min(len(tables) + MAX_PROMPT_TOKENS, SIZES[-1]):
+    def run(self, inputs: np.ndarray, tables: PageTables) -> bool:
+        """False if no graph can take this step. The tables are the mirror's, whose address stays."""
+        if self._failed or inputs.shape[1] > SIZES[-1]:
             return False
-        size = next(size for size in SIZES if size >= len(tokens))
+        size = next(size for size in SIZES if size >= inputs.shape[1])
         if size not in self._graphs:
-            static = StaticStep(size, self._pages, self._cache.capacity)
+            static = StaticStep(size, tables.pages, self._cache.capacity, self._forward)
             try:
                 self._graphs[size] = static, self._recorder.capture(partial(self._forward, static.step))
             except torch.OutOfMemoryError:
@@ -136,7 +132,7 @@ class DecodeGraphs:
             except RuntimeError as error:
                 return self._give_up(f"a decode step could not be captured ({one_line(error)})")
         static, replay = self._graphs[size]
-        static.load(tokens, tables, counts)
+        static.load(inputs, tables)
         if size in self._verified:
             replay()
         elif not self._replays_truly(static.step, replay):

@@ -4,23 +4,44 @@ Trials part ways at any token, so a page holds one. Nothing is ever copied, and 
 """
 
 from array import array
+from bisect import bisect_left
 from collections.abc import Sequence
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from mage_fast.base.tokens import Tokens
 from mage_kernels.paged_attention import PageTables
-from mage_kernels.transfer import upload
 
-PageTable: TypeAlias = "array[int]"  # a sequence's pages, by position
+MAX_STEP_TABLES = 512  # the rows of their mirror on a GPU
 _ROOT = -1
 
 
+class PageTable(array):
+    """A sequence's pages, by position. It changes only at its end."""
+
+    mirrored = 0  # so many have not changed since they were copied to the GPU
+    _last_shared = 0
+
+    def __delitem__(self, tail: Any) -> None:
+        super().__delitem__(tail)
+        self.mirrored = min(self.mirrored, len(self))
+
+    def shared_with(self, other: "PageTable") -> int:
+        """The length of the common prefix. Two paths of a tree that have parted never meet again."""
+
+        def have_parted(at: int) -> bool:
+            return at >= shorter or self[at] != other[at]
+
+        shorter, guess = min(len(self), len(other)), self._last_shared
+        if not have_parted(guess) or (guess and have_parted(guess - 1)):
+            self._last_shared = bisect_left(range(shorter), True, key=have_parted)
+        return self._last_shared
+
+
 def empty_table() -> PageTable:
-    return array("i")
+    return PageTable("i")
 
 
 class PageTree:
@@ -86,14 +107,12 @@ class Step(NamedTuple):
     inputs: Tensor  # [3, new tokens]: each one's id, position and page
     tables: PageTables
 
-    @classmethod
-    def of(
-        cls, tokens: Sequence[int], tables: Sequence[PageTable], counts: Sequence[int], device: torch.device
-    ) -> "Step":
-        """The tokens fill the last `counts` pages of each table."""
-        positions: list[int] = []
-        pages: list[int] = []
-        for table, count in zip(tables, counts, strict=True):
-            positions += range(len(table) - count, len(table))
-            pages += table[-count:]
-        return cls(upload([tokens, positions, pages], device), PageTables.build(tables, counts, device))
+
+def step_inputs(tokens: Sequence[int], tables: Sequence[PageTable], counts: Sequence[int]) -> np.ndarray:
+    """The tokens fill the last `counts` pages of each table."""
+    positions: list[int] = []
+    pages: list[int] = []
+    for table, count in zip(tables, counts, strict=True):
+        positions += range(len(table) - count, len(table))
+        pages += table[-count:]
+    return np.array([tokens, positions, pages])

@@ -2,6 +2,7 @@
 
 from itertools import count
 
+import numpy as np
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
@@ -10,13 +11,18 @@ from torch.utils._pytree import tree_leaves
 from conversations import CONTEXT, STOPS, assert_matches_flat, assert_same, cache_of, new_sampler, play
 from kernel_inputs import DEVICE, ON_GPU_IF_ANY
 from mage_fast.base.errors import UsageError
-from mage_fast.sampler import inference
+from mage_fast.records import Request, Sampling
+from mage_fast.rollout.engine import run_trials
+from mage_fast.sampler import batching, graphs, inference, mirror
 from mage_fast.sampler.batching import Sampler
 from mage_fast.sampler.graphs import CudaRecorder
+from mage_kernels import paged_attention
+from mage_kernels.gpu import page_tiles
+from mage_kernels.transfer import upload
+from plain_tiles import attend_by_tiles
 from small_models import FEATURES, policy_and_original
 
 pytestmark = ON_GPU_IF_ANY
-BACKEND = "triton" if DEVICE.type == "cuda" else "native"
 aten = torch.ops.aten
 
 
@@ -76,10 +82,20 @@ class Counting:
         return counted
 
 
+@pytest.fixture(autouse=True)
+def _tiles_on_any_device(monkeypatch):
+    monkeypatch.setattr(page_tiles, "_WORTH_SHARING", 4)  # these contexts are short
+    if DEVICE.type == "cpu":  # the interpreter would take minutes, and a tape cannot see into it
+        write = inference.write_pages
+        monkeypatch.setattr(inference, "write_pages", lambda *given: write(*given[:-1], "reference"))
+        monkeypatch.setattr(inference, "paged_attention", attend_by_tiles)
+
+
 def models(family="llama", **options):
-    policy, original = policy_and_original(family, BACKEND, device=DEVICE, **options)
-    if DEVICE.type == "cpu":
-        policy.kernels = policy.kernels._replace(layers="reference")  # a tape cannot see into it
+    if DEVICE.type == "cuda":
+        return policy_and_original(family, "triton", device=DEVICE, **options)
+    policy, original = policy_and_original(family, "native", **options)
+    policy.kernels = policy.kernels._replace(layers="reference", paged_attention="triton")
     return policy, original
 
 
@@ -99,10 +115,60 @@ def test_replayed_steps_match_plain_transformers(family):
 
 
 def test_graphs_play_the_same_trials_when_pages_run_out():
-    policy, _ = models()
+    policy, original = models()
     sampler, _, failures = with_graphs(new_sampler(policy, pages=78))
-    assert_same(play(sampler, range(12)), play(new_sampler(policy), range(12)))
+    exchanges = play(sampler, range(12))
+    assert_same(exchanges, play(new_sampler(policy), range(12)))
+    assert_matches_flat(exchanges, original)
     assert failures == []
+
+
+@pytest.mark.slow
+def test_the_triton_kernel_itself_follows_the_fixed_tiles(monkeypatch):
+    class Uncaptured(TapeRecorder):
+        def capture(self, work):
+            return work
+
+    def trial(number):
+        request = Request((*range(20, 30), number), number, 0, 3)
+        return request, (yield request)
+
+    pytest.importorskip("triton")
+    monkeypatch.undo()
+    monkeypatch.setattr(page_tiles, "_WORTH_SHARING", 4)
+    policy, original = models("gemma2")
+    sampler, _, failures = with_graphs(new_sampler(policy), Uncaptured())
+    assert_matches_flat(run_trials(sampler, map(trial, range(3)), Sampling()), original)
+    assert failures == []
+
+
+def test_more_trials_than_the_mirror_has_rows_take_turns(monkeypatch):
+    for module in (batching, mirror):
+        monkeypatch.setattr(module, "MAX_STEP_TABLES", 3)
+    policy, original = models()
+    sampler, _, failures = with_graphs(new_sampler(policy))
+    assert_matches_flat(play(sampler, range(8)), original)
+    assert failures == []
+
+
+def test_a_decode_step_uploads_as_much_after_a_long_prompt_as_after_a_short_one(monkeypatch):
+    def counted(values, device):
+        uploaded.append(np.size(values))
+        return upload(values, device)
+
+    for module in (batching, graphs, inference, mirror, page_tiles, paged_attention):
+        monkeypatch.setattr(module, "upload", counted)
+    policy, totals, uploaded = models()[0], [], []
+    for length in (10, 100):
+        sampler, recorder, _ = with_graphs(Sampler(policy, frozenset(), cache_of(0.01)))
+        for trial in range(4):
+            sampler.submit(trial, Request((*[7] * length, trial), trial, 0, 12))
+        for _ in range(3):
+            uploaded.clear()
+            sampler.step(Sampling())
+        totals.append(sum(uploaded))
+        assert recorder.replays == 3
+    assert totals[0] == totals[1] > 0
 
 
 @pytest.mark.parametrize(
@@ -193,9 +259,9 @@ def test_a_step_that_runs_out_of_memory_is_made_again_with_a_smaller_cache(faili
     def attend(*inputs):
         if next(calls) in failing:
             raise torch.OutOfMemoryError("CUDA out of memory")
-        return paged_attention(*inputs)
+        return usual(*inputs)
 
-    policy, calls, paged_attention = models()[0], count(), inference.paged_attention
+    policy, calls, usual = models()[0], count(), inference.paged_attention
     expected, sampler = play(new_sampler(policy), range(6)), new_sampler(policy)
     monkeypatch.setattr(inference, "paged_attention", attend)
     if len(failing) > 3:
