@@ -91,8 +91,19 @@ inline float sum_lanes(Floats v) {
 
 // Four such sums, for little more than the price of one.
 inline Four sum_lanes(Floats first, Floats second, Floats third, Floats fourth) {
+#if MAGE_LANES == 16  // whole vectors at each step, so a third as many steps
+  const auto halves = [](Floats a, Floats b) {
+    return _mm512_maskz_shuffle_f32x4(0xffff, a, b, 0x88) + _mm512_maskz_shuffle_f32x4(0xffff, a, b, 0xdd);
+  };
+  Floats sums = halves(halves(first, second), halves(third, fourth));  // a quarter for each
+  sums += _mm512_maskz_permute_ps(0xffff, sums, 0x4e);
+  sums += _mm512_maskz_permute_ps(0xffff, sums, 0xb1);
+  sums = _mm512_maskz_permutexvar_ps(0xffff, (__m512i)Ints{0, 4, 8, 12}, sums);
+  return load<Four>(&sums);
+#else
   const auto pairs = [](Four a, Four b) { return Four{a[0], a[2], b[0], b[2]} + Four{a[1], a[3], b[1], b[3]}; };
   return pairs(pairs(fold_to_four(first), fold_to_four(second)), pairs(fold_to_four(third), fold_to_four(fourth)));
+#endif
 }
 
 // exp(x) = power * (1 + fraction), for |x| < 87.

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "kernels.h"
-#include "simd.h"
+#include "matmul.h"
 
 namespace mage {
 
@@ -22,31 +22,40 @@ class TokenAttention {
               const float* earlier) {
     const int64_t pitch = round_up(count, kLanes);
     scores_.resize(kHeads * pitch);
+    find_rows(key_, key_head, pages, count, keys_);
+    find_rows(value_, key_head, pages, count, values_);
     for (int64_t done = 0; done < group_;) {
       const int64_t heads = ceil_div(group_ - done, ceil_div(group_ - done, kHeads));
-      const Job job{token, key_head, key_head * group_ + done, pages, count, pitch, earlier};
-      heads == 3 ? attend<3>(job, out) : heads == 2 ? attend<2>(job, out) : attend<1>(job, out);
+      const Job job{token, key_head * group_ + done, count, pitch, earlier};
+      with_constant<kHeads>(heads, [&](auto constant) { attend<constant>(job, out); });
       done += heads;
     }
   }
 
  private:
   // 3 heads by 4 keys, or by 4 vectors of a value, fill AVX2's registers.
-  static constexpr int64_t kHeads = 3, kKeys = 4;
-  static constexpr int64_t kAhead = 16;      // pages lie anywhere, so the hardware cannot guess the next
-  static constexpr int64_t kValueRun = 32;   // these values stay in L1 for all of `dim`
+  static constexpr int kHeads = kLanes == 16 ? 4 : 3, kKeys = 4;
+  static constexpr int64_t kAhead = 16;     // pages lie anywhere, so the hardware cannot guess the next
+  static constexpr int64_t kValueRun = 32;  // these values stay in L1 for all of `dim`
   static constexpr int64_t kLine = 64 / sizeof(Number);
 
   struct Job {
-    int64_t token, key_head, first_head;
-    const int32_t* pages;
-    int64_t count, pitch;
+    int64_t token, first_head, count, pitch;
     const float* earlier;
   };
 
+  // Past the end, the last page stands in.
+  static void find_rows(Pool pool, int64_t head, const int32_t* pages, int64_t count, std::vector<const Number*>& rows) {
+    rows.resize(count + kAhead + kKeys);
+    for (int64_t k = 0; k < count; ++k) rows[k] = pool.at<Number>(pages[k], head);
+    std::fill(rows.begin() + count, rows.end(), rows[count - 1]);
+  }
+
   template <int Count>
   void attend(Job job, Heads out) {
-    for (int64_t k = 0; k < job.count; k += kKeys) score<Count>(job, k);
+    const int64_t dim = key_.dim == value_.dim ? key_.dim : 0;
+    for (int64_t k = 0; k < job.count; k += kKeys)
+      dim == 64 ? score<Count, 64>(job, k) : dim == 128 ? score<Count, 128>(job, k) : score<Count, 0>(job, k);
     for (int h = 0; h < Count; ++h) {
       const int64_t head = job.first_head + h;
       const float earlier = job.earlier ? job.earlier[job.token * query_.heads + head] : kMasked;
@@ -61,26 +70,26 @@ class TokenAttention {
     }
   }
 
-  template <int Count>
+  // With the usual sizes as constants the loops unroll. A `Dim` of 0 is any size.
+  template <int Count, int Dim>
   void score(Job job, int64_t first) {
-    const Number* keys[kKeys];
+    const int64_t key_dim = Dim ? Dim : key_.dim, value_dim = Dim ? Dim : value_.dim;
+    const Number* const* keys = &keys_[first];
     for (int64_t k = 0; k < kKeys; ++k) {
-      keys[k] = row(key_, job, first + k);
-      const Number *key = row(key_, job, first + k + kAhead), *value = row(value_, job, first + k);
-      for (int64_t d = 0; d < key_.dim; d += kLine) __builtin_prefetch(key + d, 0, 2);
-      for (int64_t d = 0; d < value_.dim; d += kLine) __builtin_prefetch(value + d, 0, 2);
+      for (int64_t d = 0; d < key_dim; d += kLine) __builtin_prefetch(keys[k + kAhead] + d, 0, 2);
+      for (int64_t d = 0; d < value_dim; d += kLine) __builtin_prefetch(values_[first + k] + d, 0, 2);
     }
     const float* query = query_.at(job.token, job.first_head);
     Floats sums[Count][kKeys] = {};
-    for (int64_t d = 0; d < key_.dim; d += kLanes) {
+    for (int64_t d = 0; d < key_dim; d += kLanes) {
 #pragma GCC unroll 4
       for (int k = 0; k < kKeys; ++k) {
         const Floats key = load_widened(keys[k] + d);
-#pragma GCC unroll 3
+#pragma GCC unroll 4
         for (int h = 0; h < Count; ++h) sums[h][k] += key * load(query + h * query_.head_stride + d);
       }
     }
-#pragma GCC unroll 3
+#pragma GCC unroll 4
     for (int h = 0; h < Count; ++h) {
       const Four scores = sum_lanes(sums[h][0], sums[h][1], sums[h][2], sums[h][3]);
       std::memcpy(&scores_[h * job.pitch + first], &scores, sizeof scores);
@@ -91,25 +100,20 @@ class TokenAttention {
   void add_values(Job job, int64_t first, int64_t d, Heads out) const {
     Floats sums[Count][Vectors] = {};
     for (int64_t k = first; k < std::min(first + kValueRun, job.count); ++k) {
-      const Number* value = value_.at<Number>(job.pages[k], job.key_head) + d;
+      const Number* value = values_[k] + d;
 #pragma GCC unroll 4
       for (int v = 0; v < Vectors; ++v) {
         const Floats part = load_widened(value + v * kLanes);
-#pragma GCC unroll 3
+#pragma GCC unroll 4
         for (int h = 0; h < Count; ++h) sums[h][v] += scores_[h * job.pitch + k] * part;
       }
     }
-#pragma GCC unroll 3
+#pragma GCC unroll 4
     for (int h = 0; h < Count; ++h) {
       float* total = out.at(job.token, job.first_head + h) + d;
 #pragma GCC unroll 4
       for (int v = 0; v < Vectors; ++v) store(total + v * kLanes, load(total + v * kLanes) + sums[h][v]);
     }
-  }
-
-  // Past the end, the last page stands in.
-  static const Number* row(const Pool& pool, const Job& job, int64_t k) {
-    return pool.at<Number>(job.pages[std::min(k, job.count - 1)], job.key_head);
   }
 
   // `earlier` is one more score. Returns its share.
@@ -136,6 +140,7 @@ class TokenAttention {
   const Scoring scoring_;
   const int64_t group_;
   std::vector<float> scores_;  // [head, key]
+  std::vector<const Number*> keys_, values_;
 };
 
 }  // namespace mage

@@ -38,7 +38,7 @@ def linears(
     if backend != "reference":
         return _Linears.apply(x, backend == "native", remake, scale, len(weights), *weights, *downs, *ups)
     changes = [scale * up @ down for down, up in zip(downs, ups, strict=True)] or [0] * len(weights)
-    return [x @ (weight + change).T for weight, change in zip(weights, changes, strict=True)]
+    return [x @ (weight + change).to(x.dtype).T for weight, change in zip(weights, changes, strict=True)]
 
 
 class _Linears(torch.autograd.Function):

@@ -128,8 +128,8 @@ def _tree_attention(inputs: _Inputs, backend: Backend) -> Iterator[Tensor]:
 
 
 def _paged_attention(inputs: _Inputs, backend: Backend) -> Iterator[Tensor]:
-    # Decoding has a path of its own, and on a CPU so has a shared prefix.
-    pages = [[*range(129, 50, -1), own] for own in range(8)] + [[*range(40)]]
+    # Decoding and a shared prefix have paths of their own, and a GPU splits the last one's keys.
+    pages = [[*range(129, 50, -1), own] for own in range(8)] + [[*range(130)] * 3]
     for shape, last_count in product(inputs.attention(), (1, 9)):
         counts = [1] * (len(pages) - 1) + [last_count]
         tables = PageTables.build(pages, counts, inputs.device)

@@ -18,6 +18,7 @@ _STEP_TOKENS = 2048  # the sampler's most
 _REFERENCE_BLOCK = 128  # queries that the reference attention scores at once
 _CHOICES = 256  # columns of the head that a choice's tokens take, at a guess
 _SMALL_TENSORS = 2048  # bytes for each token of the context
+_MIRROR = 4 * 512  # likewise, in the sampler's copy of its page tables
 _HOST_BYTES_PER_PAGE = 300  # in the tree of pages
 
 
@@ -215,7 +216,7 @@ class Job:
         )
         # Evaluation's top-k copies the logits, and torch's own sampling works in 64 bits.
         logits = self.trials * self._columns * (40 if self.kernels == "reference" else 10)
-        return max(tokens * layer + scores, logits)
+        return max(tokens * layer + scores, logits) + _MIRROR * self.context * (self.kernels == "triton")
 
     @cached_property
     def _kept_by_layer(self) -> float:

@@ -18,7 +18,7 @@ from mage_fast.model.loading import ModelSource, weightless_model
 from mage_fast.rollout.engine import MAX_LIVE_TRIALS
 from mage_fast.run.plan import Plan
 from mage_fast.settings.resolved import Settings, UpdatePlan
-from mage_kernels.selection import why_absent
+from mage_kernels.selection import serves, why_absent
 from mage_kernels.self_check import Workload
 
 _USEFUL_CONTEXT = 1024  # tokens
@@ -109,6 +109,7 @@ def _job(plan: Plan, settings: Settings, source: ModelSource, on: Workload) -> J
         keeps_undo_copy=plan.needs_undo_copy,
         ranks=ranks.count(),
         has_faster_kernels=fastest != "reference",
+        has_layer_kernels=serves("layers", fastest, on),
     )
 
 

@@ -15,11 +15,12 @@ from mage_fast.records import Sampling
 from mage_fast.sampler.cache import KeyValueCache
 from mage_fast.sampler.graphs import DecodeGraphs, Recorder
 from mage_fast.sampler.inference_copy import InferenceCopy
-from mage_fast.sampler.pages import PageTable, Step
+from mage_fast.sampler.mirror import TableMirror
+from mage_fast.sampler.pages import PageTable, Step, step_inputs
 from mage_fast.settings.resolved import SamplerSettings
 from mage_kernels.attention import Scoring
 from mage_kernels.backend import Kernels
-from mage_kernels.paged_attention import paged_attention, write_pages
+from mage_kernels.paged_attention import PageTables, paged_attention, write_pages
 from mage_kernels.sampling import keep_likeliest, sample
 from mage_kernels.transfer import upload
 
@@ -33,6 +34,7 @@ class InferenceModel:
         self.cache = KeyValueCache(*shape, self._kernels, policy.device, settings)
         self._forward = partial(_forward, self._copy.decoder, self._kernels, self.cache)
         self._graphs: DecodeGraphs | None = None
+        self._mirror: TableMirror | None = None
 
     def use_graphs(self, recorder: Recorder, on_failure: Callable[[str], None]) -> None:
         self._graphs = DecodeGraphs(self._forward, self.cache, recorder, on_failure)
@@ -43,12 +45,19 @@ class InferenceModel:
     def release(self) -> None:
         if self._graphs is not None:
             self._graphs.clear()
+        self._mirror = None
         self.cache.release()
 
     def compute(self, tokens: Sequence[int], tables: Sequence[PageTable], counts: Sequence[int]) -> None:
         """Fills the last `counts` pages of each table. A table may lean on pages that this call fills."""
-        if self._graphs is None or not self._graphs.run(tokens, tables, counts):
-            self._forward(Step.of(tokens, tables, counts, self.cache.device))
+        inputs, device = step_inputs(tokens, tables, counts), self.cache.device
+        if self._kernels.paged_attention == "triton":
+            self._mirror = self._mirror or TableMirror(self.cache)
+            laid = self._mirror.update(tables, counts)
+        else:
+            laid = PageTables.build(tables, counts, device)
+        if self._graphs is None or not self._graphs.run(inputs, laid):
+            self._forward(Step(upload(inputs, device), laid))
 
     def draw(
         self, pages: Sequence[int], keys: Tensor, sampling: Sampling, choices: ChoiceColumns | None

@@ -16,6 +16,7 @@ from mage_kernels.paged_attention import PageTables
 
 MAX_STEP_TABLES = 512  # the rows of their mirror on a GPU
 _ROOT = -1
+_RUN = 32  # pages left for one sequence, while there are others: memory streams faster than it is gathered
 
 
 class PageTable(array):
@@ -54,7 +55,10 @@ class PageTree:
     def clear(self) -> None:
         self._child: dict[tuple[int, int], int] = {}  # (parent page, token) -> page
         self._edge: dict[int, tuple[int, int]] = {}  # the inverse
-        self._recycled: list[int] = []
+        self._opened = (
+            0  # low pages first, so that a cache with room to spare never touches most of its memory
+        )
+        self._spare: set[int] = set()  # the vacant ones among those
 
     @property
     def vacant(self) -> int:
@@ -72,11 +76,13 @@ class PageTree:
 
     def extend(self, table: PageTable, tokens: Tokens) -> None:
         """Gives new tokens a page each. The caller computes them in its next forward pass."""
-        page = table[-1] if table else _ROOT
+        page, spare = table[-1] if table else _ROOT, self._spare
         for token in tokens:
             edge = page, token
-            # Low pages first, so that a cache with room to spare never touches most of its memory.
-            page = self._recycled.pop() if self._recycled else len(self._edge)
+            if (page := page + 1) in spare:
+                spare.remove(page)
+            else:
+                page = self._start_run()
             self._child[edge], self._edge[page] = page, edge
             table.append(page)
 
@@ -85,7 +91,7 @@ class PageTree:
 
         The first `protected` tables stay. A table is a whole path, so no page outlives its parent.
         """
-        holders = np.bincount(np.concatenate(tables), minlength=len(self._edge) + len(self._recycled))
+        holders = np.bincount(np.concatenate(tables), minlength=self._opened)
         held = np.count_nonzero(holders)
         for table in reversed(tables[protected:]):
             if self.capacity - held >= wanted:
@@ -94,11 +100,18 @@ class PageTree:
             holders[pages] -= 1
             held -= np.count_nonzero(holders[pages] == 0)
             del table[:]
-        holders[self._recycled] = 1  # not to be recycled twice
+        holders[list(self._spare)] = 1  # not to be reclaimed twice
         for page in np.flatnonzero(holders == 0).tolist():
             del self._child[self._edge.pop(page)]
-            self._recycled.append(page)
+            self._spare.add(page)
         return self.vacant >= wanted
+
+    def _start_run(self) -> int:
+        if (first := self._opened) == self.capacity:
+            return self._spare.pop()
+        self._opened = min(first + _RUN, self.capacity)
+        self._spare.update(range(first + 1, self._opened))
+        return first
 
 
 class Step(NamedTuple):

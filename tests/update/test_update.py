@@ -74,7 +74,7 @@ def test_checkpointing_recomputes_layers_for_the_same_gradient(family, backend):
     policy, original = policy_and_original(family, backend)
     calls = []
     mlp = next(module for name, module in policy.named_modules() if name.endswith(("up_proj", "mlp.c_fc")))
-    mlp.register_forward_pre_hook(lambda *_: calls.append(1))
+    mlp.register_forward_pre_hook(lambda *_: calls.append(1) if torch.is_grad_enabled() else None)
     assert_same_gradient(
         policy, original, random_rows(original, 2), replace(UPDATE, gradient_checkpointing=True)
     )

@@ -18,7 +18,7 @@ from mage_kernels.head.records import (
     Objective,
     Targets,
 )
-from mage_kernels.logits import LogitTransform
+from mage_kernels.logits import LogitTransform, widened
 from mage_kernels.product import fastest_product, wide_product
 
 # Each chunk streams the weight and its gradient once, which this many rows pay for.
@@ -103,7 +103,7 @@ def _run_chunks(
         row_kernel, multiply = partial(gpu.head_rows, dtype=hidden.dtype), wide_product
         pitch, parts = columns + -columns % gpu.ROW_ALIGNMENT, gpu.aligned_parts(columns)
     else:
-        hidden = hidden.float()
+        native.check_type(hidden := widened(hidden), torch.float32)
     grad_hidden = results.new_empty(hidden.shape) if wanted[0] else None
     grad_weight = results.new_zeros(weight.shape) if wanted[1] else None
     grad_bias = results.new_zeros(columns) if wanted[2] else None
