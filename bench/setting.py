@@ -22,6 +22,17 @@ _SHAPES = {  # the family, _SIZES, key heads, head size
     "Qwen3-4B": ("qwen3", (151936, 2560, 9728, 36, 32), 8, 128),
     "toy": ("llama", (1024, 64, 128, 1, 4), 2, 16),
 }
+FAMILIES: dict[str, dict[str, Any]] = {  # what each needs, beside the sizes, to be like its released models
+    "llama": {},
+    "gemma3_text": {},
+    "phi3": {"pad_token_id": None, "eos_token_id": None},
+    "granite": {
+        "embedding_multiplier": 12.0,
+        "residual_multiplier": 0.22,
+        "attention_multiplier": 1 / 64,
+        "logits_scaling": 8.0,
+    },
+}
 _QUICK_LAYERS = {"cpu": 1, "cuda": 4}
 _GPU_GROUPS = 16
 
@@ -38,6 +49,7 @@ class Setting:
     device: torch.device
     quick_layers: int | None = None
     precision: str = "fp32"
+    family: str | None = None  # in place of the model's own, with random weights
 
     @classmethod
     def here(cls, size: Any, quick_layers: int | None = None, precision: str = "auto") -> "Setting":
@@ -74,6 +86,8 @@ class Setting:
         if self.size == "quick":  # the vocabulary shrinks too, so that the head keeps its share of the time
             layers = self.quick_layers or _QUICK_LAYERS[self.device.type]
             settings |= {"num_hidden_layers": layers, "vocab_size": sizes[0] * layers // sizes[3] // 16 * 16}
+        if self.family:
+            family, settings = self.family, settings | FAMILIES[self.family]
         shared = {"tie_word_embeddings": True, "max_position_embeddings": 8192}
         return AutoConfig.for_model(family, **settings, num_key_value_heads=key_heads, head_dim=dim, **shared)
 
@@ -126,7 +140,7 @@ class Setting:
 
     @property
     def _is_pretrained(self) -> bool:
-        return self.size == "full" and not self.on_gpu
+        return self.size == "full" and not self.on_gpu and not self.family
 
     @property
     def _shape_name(self) -> str:
