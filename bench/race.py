@@ -1,6 +1,7 @@
 """Times ours beside its rivals, taking turns, so that a machine's drift falls on them all."""
 
 import importlib.util
+import shutil
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from statistics import median
@@ -29,6 +30,8 @@ class Work(NamedTuple):
 class Phases(dict[str, float]):
     """Seconds by phase. A run that returns these is timed by their sum."""
 
+    planned_bytes: float | None = None  # the memory plan's estimate of its tensors, at their worst
+
 
 Run = Callable[[], object]
 
@@ -54,6 +57,10 @@ def kernel(name: str, run: Run, skipped: str | None = None, work: Work | None = 
 
 def unless_installed(module: str) -> str | None:
     return None if importlib.util.find_spec(module) else f"{module} is not installed"
+
+
+def unless_on_path(program: str) -> str | None:
+    return None if shutil.which(program) else f"{program} is not on the PATH"
 
 
 @dataclass
@@ -104,6 +111,7 @@ class _Lane:
             },
             "tokens_per_second": work.tokens / seconds,
             "peak_bytes": max(self.peaks, default=None),
+            "planned_bytes": self.rounds[0].planned_bytes,
             "share_of_floor": work.floor(rates) / seconds or None,
         }
 

@@ -73,6 +73,8 @@ def _figures(result: dict[str, Any]) -> str:
     phases = [f"{phase} {taken:.1f} s" for phase, taken in result["phases"].items()]
     if phases and share:  # the update is three of the floor's four passes
         phases[-1] += f" at {0.75 * share * seconds / result['phases']['update']:.0%} of the GEMM rate"
+    if planned := result.get("planned_bytes"):
+        phases.append(f"{planned / 2**20:,.0f} MiB planned")
     return (
         f"{time:>11}{result['tokens_per_second']:>13,.0f}{'' if peak is None else f'{peak / 2**20:,.0f}':>10}"
         f"{result['ratio']:>8.2f}x{f'{share:.2f}' if share else '':>10}" + f"  {', '.join(phases)}".rstrip()

@@ -1,12 +1,14 @@
 """Sampling a batch of replies after a shared prefix, which is already cached."""
 
+from functools import partial
+
 import pytest
 import torch
 from transformers import DynamicCache
 
 from bench.costs import decoding_work
 from bench.race import OURS, Contender
-from bench.rivals import llama_cpp
+from bench.rivals import engines, llama_cpp
 from bench.rivals.flat_loop import generate
 from bench.trainer import Trainer
 from bench.workloads import random_tokens
@@ -47,10 +49,20 @@ def transformers_generate(setting, batch, steps):
     return lambda: generate(model, prompts, steps, past_key_values=cache)
 
 
-@pytest.mark.parametrize("batch", [16, 64])
-def test_decoding(race, setting, batch, tmp_path):
-    steps = 4 if setting.size == "smoke" else 16
-    work = decoding_work(setting, len(PREFIX), batch, steps)
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """For the rivals' copies of the model."""
+    return tmp_path_factory.mktemp("models")
+
+
+@pytest.mark.parametrize("batch", [1, 16, 64])
+def test_decoding(race, setting, batch, folder):
+    steps = 4 if setting.size == "smoke" else 64 if setting.on_gpu else 16
+    prompts = [(*PREFIX, token) for token in range(batch)]
+
+    def program(name, prepare, skipped):
+        return Contender(name, partial(prepare, setting, folder, prompts, steps), skipped, is_a_program=True)
+
     contenders = [
         Contender(OURS, lambda: our_sampler(setting, batch, steps)),
         Contender(
@@ -58,11 +70,8 @@ def test_decoding(race, setting, batch, tmp_path):
             lambda: transformers_generate(setting, batch, steps),
             setting.why_torch_crawls,
         ),
-        Contender(
-            "llama.cpp",
-            lambda: llama_cpp.llama_cpp(setting, tmp_path, len(PREFIX), batch, steps),
-            llama_cpp.why_skipped(setting),
-            is_a_program=True,
-        ),
+        program("llama.cpp", llama_cpp.llama_cpp, llama_cpp.why_skipped(setting)),
+        program("OpenVINO GenAI", engines.openvino, engines.why_no_openvino(setting)),
+        program("vLLM", engines.vllm, engines.why_no_vllm(setting)),
     ]
-    race(f"decoding: batch {batch}", contenders, work, rounds=3)
+    race(f"decoding: batch {batch}", contenders, decoding_work(setting, len(PREFIX), batch, steps), rounds=3)

@@ -4,6 +4,7 @@ import warnings
 from bisect import bisect
 from collections.abc import Callable
 from copy import copy
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from bench.setting import Setting
 from bench.workloads import GROUP_SIZE, Workload
 from mage_fast.memory.footprint import Job
 from mage_fast.memory.machine import machine_for
-from mage_fast.memory.planner import Wishes, plan_memory
+from mage_fast.memory.planner import MemoryPlan, Wishes, plan_memory, total
 from mage_fast.memory.shapes import ModelShape
 from mage_fast.memory.wording import refusal
 from mage_fast.model.check import checked_policy, choose_policy_kernels
@@ -32,7 +33,7 @@ from mage_fast.update.tree import count_distinct_tokens
 
 class Trainer:
     def __init__(self, setting: Setting, workload: Workload, **replaced_kernels: Any) -> None:
-        self.settings = _planned(setting, workload)
+        self.settings, self.memory = _planned(setting, workload)
         model = setting.new_model("eager")
         if setting.dtype != torch.float32:
             hold_in(model, narrow_weights(model, is_trained=True, loses_nothing=False), setting.dtype)
@@ -40,7 +41,11 @@ class Trainer:
         choose_policy_kernels(self.policy, self.settings.model, warnings.warn)
         self.policy.kernels = self.policy.kernels._replace(**replaced_kernels)
         self.sampler = start_sampler(self.policy, self.settings.sampler, frozenset(), warnings.warn)
-        self.learner = Learner(self.policy, self.settings.algorithm.update)
+
+    @cached_property
+    def learner(self) -> Learner:
+        """Made at first use, since decoding alone needs no optimiser."""
+        return Learner(self.policy, self.settings.algorithm.update)
 
     def roll_out(self, workload: Workload) -> list[CreditedRow]:
         trials = run_trials(self.sampler, workload.trials(), Sampling())
@@ -63,7 +68,7 @@ class Trainer:
             raise RuntimeError(f"the step did not happen: {stats}")
 
 
-def _planned(setting: Setting, workload: Workload) -> Settings:
+def _planned(setting: Setting, workload: Workload) -> tuple[Settings, MemoryPlan]:
     """As a run would plan it, but for the micro-batch, which the benchmarks state."""
     settings = workload.settings(precision=setting.precision)
     with torch.device("meta"):
@@ -76,7 +81,7 @@ def _planned(setting: Setting, workload: Workload) -> Settings:
     machine = machine_for(setting.device, 0)
     if (plan := plan_memory(job, wishes, machine)) is None:
         raise RuntimeError(refusal(job, wishes, machine))
-    return following(plan, settings, None)
+    return following(plan, settings, None), plan
 
 
 def iterating(build: Callable[[], Any], workload: Workload) -> Run:
@@ -88,7 +93,10 @@ def iterating(build: Callable[[], Any], workload: Workload) -> Run:
     def run() -> Phases:
         started = now()
         rows = trainer.roll_out(workload)
-        return Phases(rollout=now() - started, update=seconds_of(lambda: trainer.update(rows)))
+        phases = Phases(rollout=now() - started, update=seconds_of(lambda: trainer.update(rows)))
+        if isinstance(trainer, Trainer):
+            phases.planned_bytes = max(map(total, trainer.memory.phases().values()))
+        return phases
 
     return run
 

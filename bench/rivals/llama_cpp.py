@@ -1,48 +1,52 @@
-"""llama.cpp's own batched benchmark, on random fp32 weights of the same shape. It draws no samples."""
+"""llama.cpp's own batched benchmark, on random weights of the same shape. It draws no samples."""
 
-import json
-import shutil
+import re
 import subprocess
+from itertools import product
 from pathlib import Path
 
 import numpy as np
 import torch
 
-from bench.race import Phases, Run, unless_installed
+from bench.race import Phases, Run, unless_installed, unless_on_path
 from bench.setting import Setting
+from mage_fast.base.tokens import Tokens
 
 PROGRAM = "llama-batched-bench"
-_CHOICES = ("-fa on", "-fa off", "-fa on -kvu", "-fa off -kvu")  # flash attention; one cache for all
-_best_choice: dict[int, str] = {}  # by batch size
+_TYPES = {"fp32": ("f32",), "bf16": ("bf16", "f16")}  # of weights and cache; it is tuned more for f16
+_ATTENTION = ("-fa on", "-fa off", "-fa on -kvu", "-fa off -kvu")  # flash attention; one cache for all
+_TRIES = 10  # it often exits before its logger has printed the result
+_best_choice: dict[int, tuple[str, str]] = {}  # by batch size
 
 
 def why_skipped(setting: Setting) -> str | None:
-    if setting.on_gpu:
-        return "compared on a CPU only"
-    return unless_installed("gguf") or (None if shutil.which(PROGRAM) else f"{PROGRAM} is not on the PATH")
+    return "compared on a CPU only" if setting.on_gpu else unless_installed("gguf") or unless_on_path(PROGRAM)
 
 
-def llama_cpp(setting: Setting, folder: Path, prefix: int, batch: int, steps: int) -> Run:
-    model = folder / "model.gguf"
-    if not model.exists():
-        _write_model(setting, model)
-    common = f"-npp {prefix} -npl {batch} -t {torch.get_num_threads()} -pps -ctk f32 -ctv f32"
+def llama_cpp(setting: Setting, folder: Path, prompts: list[Tokens], steps: int) -> Run:
+    prefix, batch = len(prompts[0]) - 1, len(prompts)
+    common = f"-npp {prefix} -npl {batch} -t {torch.get_num_threads()} -pps --output-format jsonl"
 
-    def seconds(steps: int, choice: str) -> float:
-        context = prefix + batch * (steps + 8) if "-kvu" in choice else batch * (prefix + steps + 8)
-        options = f"{common} -ntg {steps} -c {context} {choice} --output-format jsonl"
-        done = subprocess.run(
-            [PROGRAM, "-m", model, *options.split()], capture_output=True, text=True, check=True
-        )
-        line = next(line for line in (done.stdout + done.stderr).splitlines() if '"t_tg"' in line)
-        return json.loads(line[line.index("{") :])["t_tg"]
+    def seconds(steps: int, kind: str, attention: str) -> float:
+        if not (model := folder / f"{kind}.gguf").exists():
+            _write_model(setting, model, kind)
+        context = prefix + batch * (steps + 8) if "-kvu" in attention else batch * (prefix + steps + 8)
+        options = f"{common} -ntg {steps} -c {context} -ctk {kind} -ctv {kind} {attention}"
+        for _ in range(_TRIES):
+            done = subprocess.run(
+                [PROGRAM, "-m", model, *options.split()], capture_output=True, text=True, check=True
+            )
+            if found := re.search(r'"t_tg": ([\d.]+)', done.stdout + done.stderr):
+                return float(found[1])
+        raise RuntimeError(f"{PROGRAM} {options} printed no time: {done.stderr}")
 
     if batch not in _best_choice:
-        _best_choice[batch] = min(_CHOICES, key=lambda choice: seconds(4, choice))
-    return lambda: Phases(all=seconds(steps, _best_choice[batch]))
+        choices = product(_TYPES[setting.precision], _ATTENTION)
+        _best_choice[batch] = min(choices, key=lambda choice: seconds(max(4, steps // batch), *choice))
+    return lambda: Phases(all=seconds(steps, *_best_choice[batch]))
 
 
-def _write_model(setting: Setting, path: Path) -> None:
+def _write_model(setting: Setting, path: Path, kind: str) -> None:
     import gguf
 
     config, shape = setting.model_config, setting.attention
@@ -71,9 +75,9 @@ def _write_model(setting: Setting, path: Path) -> None:
     }
     rng = np.random.default_rng(0)
     for name, size in shapes.items():
-        writer.add_tensor(
-            f"{name}.weight", rng.standard_normal(size, dtype=np.float32) / 50 + (len(size) == 1)
-        )
+        numbers = rng.standard_normal(size, dtype=np.float32) / 50 + (len(size) == 1)
+        stored = gguf.GGMLQuantizationType[kind.upper() if len(size) == 2 else "F32"]
+        writer.add_tensor(f"{name}.weight", gguf.quantize(numbers, stored), raw_dtype=stored)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
