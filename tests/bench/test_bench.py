@@ -1,17 +1,22 @@
 """The benchmarks must time the stated work, and both sides must do the same."""
 
 import json
+import os
+import subprocess
+import sys
 from dataclasses import replace
+from pathlib import Path
 from unittest.mock import patch
 
 import pytest
 import torch
 
 from bench import compare
-from bench.costs import iteration_work, sequences, whole_tree
+from bench.costs import decoding_work, iteration_work, layer_weights, sequences, whole_tree
+from bench.counts import counting
 from bench.measure import machine_rates
 from bench.rivals.flat_loop import FlatLoop
-from bench.setting import Setting
+from bench.setting import FAMILIES, Setting
 from bench.test_speedups import NO_REUSE, side_by_side
 from bench.trainer import Trainer
 from bench.workloads import WORKLOADS
@@ -96,6 +101,39 @@ def test_turning_reuse_off_computes_every_row_whole_for_the_same_result():
     assert computed == stats.update_tokens == len({ids[:end] for ids in played for end in range(1, len(ids))})
     assert flat_computed == sum(len(ids) - 1 for ids in played)
     assert flat_stats.update_tokens == sum(len(ids) for ids in {ids[:-1] for ids in played})
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family_has_the_matrices_that_its_floor_counts(family):
+    model = replace(TOY, family=family).new_model("eager")
+    assert model.config.model_type == family
+    assert sum(each.numel() for each in model.model.layers.parameters() if each.dim() == 2) == layer_weights(
+        TOY
+    )
+
+
+def test_a_decode_step_reads_the_weights_and_the_shared_prefix_once():
+    work = decoding_work(replace(FULL, precision="bf16"), prefix=256, batch=16, steps=1)
+    assert work.bytes == pytest.approx(2 * (134.5e6 + 30 * 2 * 192 * 264), rel=1e-3)
+
+
+def test_counts_leave_out_views_and_the_bytes_of_products():
+    pytest.importorskip("triton")
+    x = torch.ones(8, 8)
+    with counting() as counts:
+        (x.T @ x + x[0].expand(8, 8)).to(torch.bfloat16).view(-1)
+        torch.empty_like(x).copy_(x)
+    assert counts.launches == {"mm": 1, "add": 1, "_to_copy": 1, "copy_": 1}
+    assert counts.bytes == {"add": 256 + 32 + 256, "_to_copy": 256 + 128, "copy_": 2 * 256}
+
+
+@pytest.mark.slow
+def test_the_gpu_check_runs_each_stage_at_a_toy_size(tmp_path):
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    script = Path(compare.__file__).with_name("gpu_check.sh")
+    said = subprocess.check_output([script, "--smoke", tmp_path], env=os.environ | {"PATH": path}, text=True)
+    assert said.count("MiB planned") == 2
+    assert {file.stem for file in tmp_path.glob("*.json")} == {"iteration", "decoding", "paper", "kernels"}
 
 
 def results(folder, name, ratio, share=0.7, size="quick", model="shallow", **others):
