@@ -57,6 +57,12 @@ struct Argument<PackedLinear> : StructArgument<PackedLinear, PackedWeight, const
 template <>
 struct Argument<Branch> : StructArgument<Branch, PackedLinear, Norm, float> {};
 template <>
+struct Argument<BeforeAttention> : StructArgument<BeforeAttention, Norm, PackedLinear, Norm, Norm> {};
+template <>
+struct Argument<AfterAttention> : StructArgument<AfterAttention, Branch, Norm, PackedLinear, bool, Branch> {};
+template <>
+struct Argument<Sequences> : StructArgument<Sequences, int64_t, const int32_t*, const int64_t*, const int32_t*> {};
+template <>
 struct Argument<Scoring> : StructArgument<Scoring, float, float, int64_t> {};
 template <>
 struct Argument<LogitTransform> : StructArgument<LogitTransform, float, float, float> {};
@@ -89,8 +95,7 @@ PYBIND11_MODULE(MAGE_MODULE, module) {
   mage::bind(module, "gated", mage::gated);
   mage::bind(module, "rms_norm_backward", mage::rms_norm_backward);
   mage::bind(module, "gated_backward", mage::gated_backward);
-  mage::bind(module, "before_attention", mage::before_attention);
-  mage::bind(module, "after_attention", mage::after_attention);
+  mage::bind(module, "packed_layer", mage::packed_layer);
 #ifdef MAGE_BF16
   mage::bind(module, "rounded_product", mage::rounded_product);
 #endif

@@ -99,6 +99,32 @@ struct Branch {
   float multiplier;
 };
 
+struct BeforeAttention {
+  Norm norm;
+  PackedLinear into_heads;  // the queries, the keys, and then the values
+  Norm query_norm, key_norm;
+};
+
+struct AfterAttention {
+  Branch from_heads;
+  Norm norm;
+  PackedLinear into_mlp;  // the gates, and then what they multiply
+  bool is_gelu;
+  Branch from_mlp;
+};
+
+// Sequence s has pages [page_start[s], page_start[s + 1]); its queries are its last tokens.
+struct Sequences {
+  int64_t count;
+  const int32_t* query_start;
+  const int64_t* page_start;
+  const int32_t* all_pages;
+
+  const int32_t* pages(int64_t s) const { return all_pages + page_start[s]; }
+  int64_t length(int64_t s) const { return page_start[s + 1] - page_start[s]; }
+  bool decodes(int64_t s) const { return query_start[s + 1] - query_start[s] == 1; }
+};
+
 // Row r owns entries [entry_start[r], entry_start[r + 1]). Without `advantage` only logp and entropy
 // are written; with it the logits are replaced by the gradient of the summed loss.
 void head_rows(Matrix logits, LogitTransform transform, const int64_t* entry_start,
@@ -120,10 +146,7 @@ void tree_attention_backward(Heads query, Heads key, Heads value, int64_t tokens
                              Scoring scoring, Heads out, const float* log_sum_exp, Heads grad_out,
                              int64_t splits, Heads grad_query, Heads grad_key, Heads grad_value);
 
-// Sequence s has pages [page_start[s], page_start[s + 1]); its queries are its last tokens.
-void paged_attention(Heads query, Pool key_pages, Pool value_pages, int64_t sequences,
-                     const int32_t* query_start, const int64_t* page_start, const int32_t* pages,
-                     Scoring scoring, Heads out);
+void paged_attention(Heads query, Pool key_pages, Pool value_pages, Sequences sequences, Scoring scoring, Heads out);
 
 void group_normalise(const double* values, const int64_t* group, int64_t count, int64_t groups,
                      bool divide_by_std, double epsilon, double* out);
@@ -151,11 +174,8 @@ void rms_norm_backward(Matrix input, const float* weight, float epsilon, Matrix 
 void gated(Matrix gate, Matrix up, bool is_gelu, Matrix out);
 void gated_backward(Matrix gate, Matrix up, bool is_gelu, Matrix grad_out, Matrix grad_gate, Matrix grad_up);
 
-// `heads` gets each token's query heads, key heads and value heads, in that order.
-void before_attention(Matrix residual, Norm norm, PackedLinear into_heads, int64_t query_heads,
-                      int64_t key_heads, Norm query_norm, Norm key_norm, Matrix cos, Matrix sin, Heads heads);
-// Adds to `residual`. The outputs of `into_mlp` are the gates, then what they multiply.
-void after_attention(Matrix attended, Branch from_heads, Norm norm, PackedLinear into_mlp, bool is_gelu,
-                     Branch from_mlp, Matrix residual);
+// Adds to `residual`, and writes its tokens' keys and values into their pages.
+void packed_layer(Matrix residual, Matrix cos, Matrix sin, BeforeAttention before, Pool key_pages, Pool value_pages,
+                  Sequences sequences, Scoring scoring, AfterAttention after);
 
 }  // namespace mage

@@ -1,8 +1,9 @@
-// A Llama-style layer for inference, as the two halves around its attention. The weights that stream
-// past evict the interpreter from the caches, so each return to Python costs far more than usual.
+// A Llama-style layer for inference, in one call. The weights that stream past evict the interpreter from the
+// caches, so each return to Python costs far more than usual.
 #include <memory>
 
 #include "kernels.h"
+#include "simd.h"
 
 namespace mage {
 namespace {
@@ -46,32 +47,49 @@ void add_branch(Matrix input, Branch branch, Matrix residual) {
     for (int64_t i = 0; i < residual.columns; ++i) residual.row(r)[i] += branch.multiplier * update.matrix.row(r)[i];
 }
 
-Heads some_of(Heads heads, int64_t first, int64_t count) {
-  return {heads.at(0, first), heads.token_stride, heads.head_stride, count, heads.dim};
+void write_pages(Heads source, Sequences sequences, Pool pool) {
+  for (int64_t s = 0; s < sequences.count; ++s) {
+    const int64_t end = sequences.query_start[s + 1];
+    for (int64_t token = sequences.query_start[s]; token < end; ++token)
+      for (int64_t head = 0; head < pool.heads; ++head) {
+        const float* row = source.at(token, head);
+        const int64_t page = sequences.pages(s)[sequences.length(s) - end + token];
+        if (pool.is_bf16) std::transform(row, row + pool.dim, pool.at<Bf16>(page, head), rounded);
+        else std::copy_n(row, pool.dim, pool.at<float>(page, head));
+      }
+  }
+}
+
+void add_mlp(AfterAttention layer, Matrix residual) {
+  const Scratch both(residual.rows, layer.into_mlp.weight.outputs);
+  normalise_and_project(residual, layer.norm, layer.into_mlp, both.matrix);
+  Matrix gate = both.matrix;
+  gate.columns /= 2;
+  gated(gate, {gate.data + gate.columns, gate.stride, gate.rows, gate.columns}, layer.is_gelu, gate);
+  add_branch(gate, layer.from_mlp, residual);
 }
 
 }  // namespace
 
-void before_attention(Matrix residual, Norm norm, PackedLinear into_heads, int64_t query_heads,
-                      int64_t key_heads, Norm query_norm, Norm key_norm, Matrix cos, Matrix sin, Heads heads) {
-  const int64_t tokens = residual.rows;
-  normalise_and_project(residual, norm, into_heads, {heads.data, heads.token_stride, tokens, into_heads.weight.outputs});
-  const Heads query = some_of(heads, 0, query_heads), key = some_of(heads, query_heads, key_heads);
-  if (query_norm.weight) rms_norm(query, tokens, query_norm.weight, query_norm.epsilon, query);
-  if (key_norm.weight) rms_norm(key, tokens, key_norm.weight, key_norm.epsilon, key);
-  const Heads both = some_of(heads, 0, query_heads + key_heads);
+void packed_layer(Matrix residual, Matrix cos, Matrix sin, BeforeAttention before, Pool key_pages, Pool value_pages,
+                  Sequences sequences, Scoring scoring, AfterAttention after) {
+  const int64_t tokens = residual.rows, dim = key_pages.dim, shared = key_pages.heads;
+  const int64_t heads = before.into_heads.weight.outputs / dim - 2 * shared;
+  const Scratch projected(tokens, before.into_heads.weight.outputs), attended(tokens, heads * dim);
+  const auto heads_of = [=](Matrix x, int64_t first, int64_t count) {
+    return Heads{x.data + first * dim, x.stride, dim, count, dim};
+  };
+  normalise_and_project(residual, before.norm, before.into_heads, projected.matrix);
+  const Heads query = heads_of(projected.matrix, 0, heads), key = heads_of(projected.matrix, heads, shared);
+  if (before.query_norm.weight) rms_norm(query, tokens, before.query_norm.weight, before.query_norm.epsilon, query);
+  if (before.key_norm.weight) rms_norm(key, tokens, before.key_norm.weight, before.key_norm.epsilon, key);
+  const Heads both = heads_of(projected.matrix, 0, heads + shared);
   rotate(both, cos, sin, both);
-}
-
-void after_attention(Matrix attended, Branch from_heads, Norm norm, PackedLinear into_mlp, bool is_gelu,
-                     Branch from_mlp, Matrix residual) {
-  add_branch(attended, from_heads, residual);
-  const Scratch both(residual.rows, into_mlp.weight.outputs);
-  normalise_and_project(residual, norm, into_mlp, both.matrix);
-  Matrix gate = both.matrix;
-  gate.columns /= 2;
-  gated(gate, {gate.data + gate.columns, gate.stride, gate.rows, gate.columns}, is_gelu, gate);
-  add_branch(gate, from_mlp, residual);
+  write_pages(key, sequences, key_pages);
+  write_pages(heads_of(projected.matrix, heads + shared, shared), sequences, value_pages);
+  paged_attention(query, key_pages, value_pages, sequences, scoring, heads_of(attended.matrix, 0, heads));
+  add_branch(attended.matrix, after.from_heads, residual);
+  add_mlp(after, residual);
 }
 
 }  // namespace mage

@@ -7,17 +7,6 @@ namespace {
 
 constexpr int64_t kWorthSharing = 64;  // keys
 
-struct Sequences {
-  int64_t count;
-  const int32_t* query_start;
-  const int64_t* page_start;
-  const int32_t* all_pages;
-
-  const int32_t* pages(int64_t s) const { return all_pages + page_start[s]; }
-  int64_t length(int64_t s) const { return page_start[s + 1] - page_start[s]; }
-  bool decodes(int64_t s) const { return query_start[s + 1] - query_start[s] == 1; }
-};
-
 // Lanes of one sequence's prompt, or of neighbouring sequences that decode after `shared` common keys.
 struct Task {
   int64_t sequence, first_lane, last_lane, shared;
@@ -92,11 +81,8 @@ void attend(Heads query, Pool key_pages, Pool value_pages, Sequences sequences, 
 
 }  // namespace
 
-void paged_attention(Heads query, Pool key_pages, Pool value_pages, int64_t count,
-                     const int32_t* query_start, const int64_t* page_start, const int32_t* pages,
-                     Scoring scoring, Heads out) {
-  const auto in_its_type = key_pages.is_bf16 ? attend<Bf16> : attend<float>;
-  in_its_type(query, key_pages, value_pages, {count, query_start, page_start, pages}, scoring, out);
+void paged_attention(Heads query, Pool key_pages, Pool value_pages, Sequences sequences, Scoring scoring, Heads out) {
+  (key_pages.is_bf16 ? attend<Bf16> : attend<float>)(query, key_pages, value_pages, sequences, scoring, out);
 }
 
 }  // namespace mage

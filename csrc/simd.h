@@ -54,6 +54,12 @@ inline Floats load_widened(const Bf16* source) {
 #endif
 }
 
+// To the nearest, and to the even one in a tie.
+inline Bf16 rounded(float number) {
+  const uint32_t bits = load<uint32_t>(&number);
+  return number != number ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
 // For the ragged end of a row: lanes from `count` on are masked, or left unwritten.
 inline Floats load_up_to(const float* source, int64_t count) {
   if (count >= kLanes) return load(source);

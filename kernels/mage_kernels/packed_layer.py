@@ -1,4 +1,4 @@
-"""A Llama-style layer for inference, in two kernel calls. Its reference is transformers' own layer.
+"""A Llama-style layer for inference, in one kernel call. Its reference is transformers' own layer.
 
 Its parts are checked when it is made, since a decode step is too short to check them again.
 """
@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 
 from mage_kernels import native
+from mage_kernels.attention import AttentionShape
 from mage_kernels.packed_linear import PackedWeight
+from mage_kernels.paged_attention import PageTables
 
 _NO_WEIGHT = 0, 0, 0
 
@@ -47,61 +49,62 @@ class Branch(NamedTuple):
         return self.projection.argument(inputs, width), self.norm.argument(width), self.multiplier
 
 
-class BeforeAttention:
-    def __init__(
+class BeforeAttention(NamedTuple):
+    norm: Norm
+    into_heads: Projection  # the queries, the keys, and then the values
+    query_norm: Norm
+    key_norm: Norm
+
+
+class AfterAttention(NamedTuple):
+    from_heads: Branch
+    norm: Norm
+    into_mlp: Projection  # the gates, and then what they multiply
+    is_gelu: bool
+    from_mlp: Branch
+
+
+class PackedLayer:
+    def __init__(self, before: BeforeAttention, attention: AttentionShape, after: AfterAttention) -> None:
+        self._parts = before, after  # whose addresses the arguments hold
+        heads, shared, dim, value_dim, self._scoring = attention
+        width, inner = before.into_heads.weight.inputs, after.from_mlp.projection.weight.inputs
+        if heads % shared or dim != value_dim:
+            raise ValueError(f"a Llama-style layer cannot have the heads of {attention}")
+        self._width, self._page = width, (shared, dim)
+        self._before = (
+            before.norm.argument(width),
+            before.into_heads.argument(width, (heads + 2 * shared) * dim),
+            before.query_norm.argument(dim),
+            before.key_norm.argument(dim),
+        )
+        self._after = (
+            after.from_heads.argument(heads * dim, width),
+            after.norm.argument(width),
+            after.into_mlp.argument(width, 2 * inner),
+            after.is_gelu,
+            after.from_mlp.argument(inner, width),
+        )
+
+    def __call__(
         self,
-        norm: Norm,
-        into_heads: Projection,
-        head_norms: tuple[Norm, Norm],
-        heads: tuple[int, ...],
-        dim: int,
+        residual: Tensor,
+        cos: Tensor,
+        sin: Tensor,
+        key_pages: Tensor,
+        value_pages: Tensor,
+        tables: PageTables,
     ) -> None:
-        """`heads` counts those of the queries, the keys and the values."""
-        self._parts = norm, into_heads, head_norms  # whose addresses the arguments hold
-        self._width, self._heads, self._dim = into_heads.weight.inputs, heads, dim
-        self._arguments = (
-            norm.argument(self._width),
-            into_heads.argument(self._width, sum(heads) * dim),
-            *heads[:2],
-            *(each.argument(dim) for each in head_norms),
+        """Adds to `residual`, [tokens, width], and fills its tokens' pages. The angles are [tokens, turned]."""
+        (tokens, turned), pool = cos.shape, (key_pages.shape[0], *self._page)
+        shapes = residual.shape, sin.shape, key_pages.shape, value_pages.shape
+        if shapes != ((tokens, self._width), (tokens, turned), pool, pool) or turned % 2 or turned > pool[2]:
+            raise ValueError(
+                f"these do not fit a layer of {self._width} with pages of {self._page}: {shapes}"
+            )
+        tables.check(tokens, pool[0])
+        pools = native.pool(key_pages, key_pages.dtype), native.pool(value_pages, key_pages.dtype)
+        matrices = native.rows(residual), native.rows(cos), native.rows(sin)
+        native.module().packed_layer(
+            *matrices, self._before, *pools, tables.argument, self._scoring, self._after
         )
-
-    def __call__(self, residual: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
-        """[tokens, width] and two of [tokens, turned] -> query, key and value, each [tokens, heads, dim]."""
-        tokens, turned = cos.shape
-        _check_shapes((residual, (tokens, self._width)), (sin, (tokens, turned)))
-        if turned % 2 or turned > self._dim:
-            raise ValueError(f"heads of {self._dim} numbers cannot turn by {turned} angles")
-        heads = residual.new_empty(tokens, sum(self._heads), self._dim)
-        rows = native.rows
-        native.module().before_attention(rows(residual), *self._arguments, rows(cos), rows(sin), rows(heads))
-        return tuple(heads.split_with_sizes(self._heads, 1))
-
-
-class AfterAttention:
-    def __init__(
-        self, from_heads: Branch, norm: Norm, into_mlp: Projection, is_gelu: bool, from_mlp: Branch
-    ) -> None:
-        """The outputs of `into_mlp` are the gates, and then what they multiply."""
-        self._parts = from_heads, norm, into_mlp, from_mlp  # whose addresses the arguments hold
-        self._attended, self._width = from_heads.projection.weight.inputs, into_mlp.weight.inputs
-        inner = from_mlp.projection.weight.inputs
-        self._arguments = (
-            from_heads.argument(self._attended, self._width),
-            norm.argument(self._width),
-            into_mlp.argument(self._width, 2 * inner),
-            is_gelu,
-            from_mlp.argument(inner, self._width),
-        )
-
-    def __call__(self, attended: Tensor, residual: Tensor) -> None:
-        """Adds to `residual` in place."""
-        tokens = residual.shape[0]
-        _check_shapes((attended, (tokens, self._attended)), (residual, (tokens, self._width)))
-        native.module().after_attention(native.rows(attended), *self._arguments, native.rows(residual))
-
-
-def _check_shapes(*pairs: tuple[Tensor, tuple[int, int]]) -> None:
-    for tensor, shape in pairs:
-        if tensor.shape != shape:
-            raise ValueError(f"expected shape {shape}, got {tuple(tensor.shape)}")

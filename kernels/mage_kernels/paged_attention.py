@@ -44,6 +44,24 @@ class PageTables:
         starts = [0, *accumulate(lengths[:-1])]
         return cls(tables, tuple(query_counts), upload(pages, device), starts, int(pages.max()))
 
+    def check(self, queries: int, pages: int) -> None:
+        if queries != sum(self.query_counts) or pages <= self.highest_page:
+            raise ValueError(
+                f"the tables need {sum(self.query_counts)} queries and {self.highest_page + 1} pages, "
+                f"got {queries} and {pages}"
+            )
+
+    @cached_property
+    def argument(self) -> tuple[int, ...]:
+        """For the C++ kernels."""
+        count = len(self.query_counts)
+        return (
+            count,
+            native.vector(self.query_start, torch.int32, count + 1),
+            native.vector(self.page_start, torch.int64, count + 1),
+            native.vector(self.pages, torch.int32, self.pages.shape[0]),
+        )
+
     @cached_property
     def query_start(self) -> Tensor:
         """[sequences + 1] int32."""
@@ -79,11 +97,7 @@ def paged_attention(
     backend: Backend,
 ) -> Tensor:
     check_heads(query, key_pages, value_pages)
-    if query.shape[0] != sum(tables.query_counts) or key_pages.shape[0] <= tables.highest_page:
-        raise ValueError(
-            f"the tables need {sum(tables.query_counts)} queries and {tables.highest_page + 1} pages, "
-            f"got {len(query)} and {len(key_pages)}"
-        )
+    tables.check(query.shape[0], key_pages.shape[0])
     if backend == "reference":
         return reference_paged_attention(query, key_pages, value_pages, tables, scoring)
     if backend == "triton":
@@ -92,18 +106,8 @@ def paged_attention(
         return triton_paged_attention(query, key_pages, value_pages, tables, scoring)
     dtype, query = query.dtype, native.with_contiguous_rows(widened(query))
     out = query.new_empty(*query.shape[:2], value_pages.shape[2])
-    sequences = len(tables.query_counts)
-    native.module().paged_attention(
-        native.rows(query),
-        native.pool(key_pages, key_pages.dtype),
-        native.pool(value_pages, key_pages.dtype),
-        sequences,
-        native.vector(tables.query_start, torch.int32, sequences + 1),
-        native.vector(tables.page_start, torch.int64, sequences + 1),
-        native.vector(tables.pages, torch.int32, tables.pages.shape[0]),
-        scoring,
-        native.rows(out),
-    )
+    pools = native.pool(key_pages, key_pages.dtype), native.pool(value_pages, key_pages.dtype)
+    native.module().paged_attention(native.rows(query), *pools, tables.argument, scoring, native.rows(out))
     return out.to(dtype)
 
 

@@ -18,18 +18,20 @@ from mage_kernels.layer_steps import add_norm, gated, norm_rotate, rms_norm
 from mage_kernels.linears import Remake
 from mage_kernels.self_check import TOLERANCES
 
+PROBED_TOKENS = 3
 Angles = tuple[Tensor, ...]  # the cosines and sines, each [1, tokens, dim]
 Products = Callable[[Tensor, Remake | None], Sequence[Tensor]]  # of linear layers that read the same input
 
 
 class Probe:
-    """A stock layer's result on a random input, in fp32, with a stand-in for attention."""
+    """A stock layer's result on a random input, in fp32, with `attend` or a stand-in for attention."""
 
-    def __init__(self, layer: Any) -> None:
+    def __init__(self, layer: Any, attend: Attend | None = None) -> None:
+        self._attend = attend or self._mix
         self._layer, parts, generator = layer, LayerParts.of(layer), torch.Generator().manual_seed(0)
         device, turned = layer.input_layernorm.weight.device, parts.dim - 2 * parts.turns_part_of_a_head
-        self._hidden = torch.randn(1, 3, parts.width, generator=generator).to(device) / 100
-        self._angles = tuple(torch.randn(2, 1, 3, turned, generator=generator).to(device))
+        self._hidden = torch.randn(1, PROBED_TOKENS, parts.width, generator=generator).to(device) / 100
+        self._angles = tuple(torch.randn(2, 1, PROBED_TOKENS, turned, generator=generator).to(device))
         self._expected = self._result(partial(type(layer).forward, layer))
 
     def is_matched_by(self, forward: Callable[..., Tensor], dtype: torch.dtype = torch.float32) -> bool:
@@ -45,7 +47,7 @@ class Probe:
     @torch.no_grad()
     def _result(self, forward: Callable[..., Tensor]) -> Tensor:
         with widened_in_turn(self._layer):
-            return forward(self._hidden.clone(), position_embeddings=self._angles, attend=self._mix)
+            return forward(self._hidden.clone(), position_embeddings=self._angles, attend=self._attend)
 
     def _mix(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         self.scoring = scoring

@@ -1,4 +1,4 @@
-"""A Llama-style layer for the sampler on a CPU, in three kernel calls where the stock one makes fifty."""
+"""A Llama-style layer for the sampler on a CPU, in one kernel call where the stock one makes fifty."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,14 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mage_fast.model.attention import Attend
 from mage_fast.model.layer_parts import LayerParts, RmsNorm
-from mage_fast.model.llama_layer import Angles, EachAlone, LlamaLayer, Probe
+from mage_fast.model.llama_layer import PROBED_TOKENS, Angles, EachAlone, LlamaLayer, Probe
 from mage_fast.model.lora import adapters_change, adapters_of, base_of, is_adapted
-from mage_kernels.attention import Scoring
+from mage_fast.sampler.cached_attention import CachedAttention
+from mage_kernels.attention import AttentionShape, Scoring
 from mage_kernels.backend import Kernels
-from mage_kernels.packed_layer import AfterAttention, BeforeAttention, Branch, Norm, Projection
+from mage_kernels.packed_layer import AfterAttention, BeforeAttention, Branch, Norm, PackedLayer, Projection
 from mage_kernels.packed_linear import PackedWeight
+from mage_kernels.paged_attention import PageTables
 
 
 class FusedLayer(nn.Module):
@@ -29,12 +30,11 @@ class FusedLayer(nn.Module):
         self._assemble()
 
     def forward(
-        self, hidden: Tensor, *_: Any, position_embeddings: Angles, attend: Attend, **__: Any
+        self, hidden: Tensor, *_: Any, position_embeddings: Angles, attend: CachedAttention, **__: Any
     ) -> Tensor:
         """Adds to `hidden`, [1, tokens, width], in place."""
-        residual, (cos, sin) = hidden[0], position_embeddings
-        query, key, value = self._before(residual, cos[0], sin[0])
-        self._after(attend(query, key, value, self._scoring).flatten(1), residual)
+        cos, sin = position_embeddings
+        self._packed(hidden[0], cos[0], sin[0], *next(attend.layers), attend.tables)
         return hidden
 
     @torch.no_grad()
@@ -42,23 +42,28 @@ class FusedLayer(nn.Module):
         parts = self._parts
         into_heads, from_heads, into_mlp, from_mlp = map(_projection, self._weights, parts.linears)
         first, second = map(_norm, parts.norms_before)
-        query_norm, key_norm = map(_norm, parts.head_norms or (None, None))
-        self._before = BeforeAttention(first, into_heads, (query_norm, key_norm), parts.heads, parts.dim)
-        self._after = AfterAttention(
-            Branch(from_heads, _norm(parts.norms_after[0]), parts.multiplier),
-            second,
-            into_mlp,
-            parts.is_gelu,
-            Branch(from_mlp, _norm(parts.norms_after[1]), parts.multiplier),
+        self._packed = PackedLayer(
+            BeforeAttention(first, into_heads, *map(_norm, parts.head_norms or (None, None))),
+            AttentionShape(*parts.heads[:2], parts.dim, parts.dim, self._scoring),
+            AfterAttention(
+                Branch(from_heads, _norm(parts.norms_after[0]), parts.multiplier),
+                second,
+                into_mlp,
+                parts.is_gelu,
+                Branch(from_mlp, _norm(parts.norms_after[1]), parts.multiplier),
+            ),
         )
 
 
 def fuse(layer: Any, kernels: Kernels) -> FusedLayer | None:
     """None unless the layer is of a known kind, and both versions agree on a random input."""
-    if (known := LlamaLayer.of(layer, kernels, EachAlone)) is None:
+    if kernels.paged_attention != "native" or (known := LlamaLayer.of(layer, kernels, EachAlone)) is None:
         return None
-    fused = FusedLayer(known.parts, known.scoring)
-    return fused if Probe(layer).is_matched_by(fused, kernels.dtype) else None
+    fused, pages = FusedLayer(known.parts, known.scoring), torch.arange(PROBED_TOKENS)
+    pools = torch.empty(2, 2, len(pages), known.parts.heads[1], known.parts.dim)  # for each version
+    tables = PageTables.build([pages], [len(pages)])
+    attend = CachedAttention(zip(*pools, strict=True), pages, tables, "reference")
+    return fused if Probe(layer, attend).is_matched_by(fused, kernels.dtype) else None
 
 
 def _norm(norm: RmsNorm | None) -> Norm:

@@ -13,14 +13,14 @@ from mage_fast.model.device import memory_for
 from mage_fast.model.policy import Policy
 from mage_fast.records import Sampling
 from mage_fast.sampler.cache import KeyValueCache
+from mage_fast.sampler.cached_attention import CachedAttention
 from mage_fast.sampler.graphs import DecodeGraphs, Recorder
 from mage_fast.sampler.inference_copy import InferenceCopy
 from mage_fast.sampler.mirror import TableMirror
 from mage_fast.sampler.pages import PageTable, Step, step_inputs
 from mage_fast.settings.resolved import SamplerSettings
-from mage_kernels.attention import Scoring
 from mage_kernels.backend import Kernels
-from mage_kernels.paged_attention import PageTables, paged_attention, write_pages
+from mage_kernels.paged_attention import PageTables
 from mage_kernels.sampling import keep_likeliest, sample
 from mage_kernels.transfer import upload
 
@@ -76,12 +76,7 @@ class InferenceModel:
 
 
 def _forward(decoder: nn.Module, kernels: Kernels, cache: KeyValueCache, step: Step) -> None:
-    (ids, positions, pages), layers = step.inputs, iter(cache.layers)
-
-    def attend(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
-        key_pages, value_pages = next(layers)
-        write_pages(key, value, key_pages, value_pages, pages, kernels.paged_attention)
-        return paged_attention(query, key_pages, value_pages, step.tables, scoring, kernels.paged_attention)
-
+    ids, positions, pages = step.inputs
+    attend = CachedAttention(iter(cache.layers), pages, step.tables, kernels.paged_attention)
     hidden = run_decoder(decoder, ids, positions, attend, kernels.activation_dtype)
     cache.hidden.index_copy_(0, pages, hidden.to(cache.hidden.dtype))

@@ -13,13 +13,15 @@ from hypothesis import strategies as st
 
 from kernel_inputs import far_apart, relative_error
 from mage_fast.model.layer_parts import LayerParts
+from mage_fast.model.llama_layer import Probe
+from mage_fast.sampler.cached_attention import CachedAttention
 from mage_fast.sampler.fused_layer import FusedLayer
 from mage_kernels import native
-from mage_kernels.attention import Scoring
 from mage_kernels.group_normalise import group_normalise
 from mage_kernels.layer_steps import gated, norm_rotate, rms_norm
 from mage_kernels.linears import Adapters, Remake, linears
 from mage_kernels.packed_linear import PackedWeight
+from mage_kernels.paged_attention import PageTables
 from mage_kernels.product import product
 from small_models import policy_and_original
 
@@ -186,18 +188,28 @@ def test_the_packed_layer_matches_transformers_in_fp64(tokens, family):
     for parameter in layer.parameters():
         parameter.normal_(std=0.3)
     fused, hidden, angles = (
-        FusedLayer(LayerParts.of(layer), Scoring(1.0)),
+        FusedLayer(LayerParts.of(layer), Probe(layer).scoring),
         torch.randn(1, tokens, 44),
         torch.randn(2, 1, tokens, 16 if family == "phi3" else 22),
     )
 
-    def mix(query, key, value, scoring):
-        return query * (key - value).repeat_interleave(2, 1)
+    pages, pools = torch.randperm(tokens + 2)[:tokens], torch.zeros(2, tokens + 2, 2, 22)
+    exact_pools, tables = pools.double(), PageTables.build([pages], [tokens])
 
-    expected = copy.deepcopy(layer).double()(hidden.double(), position_embeddings=angles.double(), attend=mix)
-    assert relative_error(fused(hidden, position_embeddings=angles, attend=mix), expected) < 1e-5
-    with pytest.raises(ValueError, match="cannot turn by 24 angles"):
-        fused(hidden, position_embeddings=torch.zeros(2, 1, tokens, 24), attend=mix)
+    def run(forward, pools, angles):
+        attend = CachedAttention(iter([pools]), pages, tables, "reference")
+        return forward(hidden.to(pools, copy=True), position_embeddings=angles.to(pools), attend=attend)
+
+    expected = run(copy.deepcopy(layer).double(), exact_pools, angles)
+    assert relative_error(run(fused, pools, angles), expected) < 1e-5
+    assert relative_error(pools, exact_pools) < 1e-5
+    for wrong in (
+        (pools, torch.zeros(2, 1, tokens, 24)),
+        (pools[..., :20], angles[..., :4]),
+        (pools[:, :0], angles),
+    ):
+        with pytest.raises(ValueError, match=r"do not fit a layer|the tables need"):
+            run(fused, *wrong)
 
 
 def test_packed_rows_beyond_two_to_the_31():
