@@ -14,7 +14,9 @@
 namespace mage {
 
 constexpr int64_t kTileLanes = 64;
-constexpr int64_t kKeyBlock = 48;  // with the queries, a block's scores fit in L1
+// With the queries, a block's scores fit in L1. AMX needs more keys to repay packing the queries.
+constexpr int64_t kKeyBlock = 48, kAmxKeyBlock = 64;
+constexpr int64_t kGatherAhead = 12;  // keys lie anywhere, so the hardware cannot guess the next
 
 // Stored at `row`, and seen by the queries whose index is in [first, end).
 struct VisibleKey {
@@ -27,10 +29,11 @@ struct QueryPlace {
 
 class AttentionTile {
  public:
-  AttentionTile(Heads query, Pool key, Pool value, Scoring scoring)
-      : query_(query), key_(key), value_(value), scoring_(scoring), group_(query.heads / key.heads),
-        queries_(query.dim * kTileLanes), keys_(kKeyBlock * key.dim), values_(kKeyBlock * value.dim),
-        scores_(kKeyBlock * kTileLanes), totals_(std::max(key.dim, value.dim) * kTileLanes) {}
+  AttentionTile(Heads query, Pool key, Pool value, Scoring scoring, bool on_amx = false)
+      : tiles_(on_amx), key_block_(tiles_.is_on ? kAmxKeyBlock : kKeyBlock),
+        query_(query), key_(key), value_(value), scoring_(scoring), group_(query.heads / key.heads),
+        queries_(query.dim * kTileLanes), keys_(key_block_ * key.dim), values_(key_block_ * value.dim),
+        scores_(key_block_ * kTileLanes), totals_(round_up(std::max(key.dim, value.dim), 16) * kTileLanes) {}
 
   std::vector<VisibleKey> visible;  // filled by the caller after select()
 
@@ -58,7 +61,7 @@ class AttentionTile {
     float largest[kTileLanes], sum[kTileLanes] = {};
     std::fill_n(largest, kTileLanes, std::numeric_limits<float>::lowest());
     std::fill(totals_.begin(), totals_.end(), 0.0f);
-    for (size_t start = 0; start < visible.size(); start += kKeyBlock) {
+    for (size_t start = 0; start < visible.size(); start += key_block_) {
       const int64_t count = score_block(start);
       for (int64_t i = 0; i < width_; i += kLanes) {
         Floats new_max = load(largest + i);
@@ -74,7 +77,7 @@ class AttentionTile {
         store(sum + i, load(sum + i) * shrink + block_sum);
         for (int64_t d = 0; d < value_.dim; ++d) store(total(d, i), load(total(d, i)) * shrink);
       }
-      matmul(value_.dim, width_, count, {values_.data(), 1, value_.dim}, scores_.data(), kTileLanes,
+      multiply(value_.dim, width_, count, {values_.data(), 1, value_.dim}, scores_.data(), kTileLanes,
              totals_.data(), kTileLanes, true);
     }
     for (int64_t i = 0; i < lanes_; ++i) {
@@ -87,9 +90,21 @@ class AttentionTile {
   float* score(int64_t key, int64_t lane) { return &scores_[key * kTileLanes + lane]; }
   float* total(int64_t d, int64_t lane) { return &totals_[d * kTileLanes + lane]; }
 
-  void gather(const Pool& pool, int64_t row, float* target) const {
+  void multiply(int64_t rows, int64_t columns, int64_t depth, Strided a, const float* b, int64_t b_stride, float* c,
+                int64_t c_stride, bool accumulate = false) const {
+    if (!tiles_.is_on) return matmul(rows, columns, depth, a, b, b_stride, c, c_stride, accumulate);
+    const Source left{a.data, a.row_stride, a.column_stride, false}, right{b, b_stride, 1, false};
+    tiles_.multiply(left, right, depth, {c, c_stride, rows, columns}, accumulate);
+  }
+
+  void gather(const Pool& pool, int64_t row, int64_t later, float* target) const {
     const auto widen = [&](const auto* numbers) {
-      for (int64_t d = 0; d < pool.dim; ++d) target[d] = widened(numbers[d]);
+      const int64_t dim = pool.dim, whole = dim / kLanes * kLanes;
+      for (int64_t d = 0; d < whole; d += kLanes) {
+        __builtin_prefetch(numbers + (later - row) * pool.token_stride + d);
+        store(target + d, load_widened(numbers + d));
+      }
+      for (int64_t d = whole; d < dim; ++d) target[d] = widened(numbers[d]);
     };
     pool.is_bf16 ? widen(pool.at<Bf16>(row, key_head_)) : widen(pool.at<float>(row, key_head_));
   }
@@ -108,13 +123,14 @@ class AttentionTile {
 
   // Gathers the block of keys and values at `start`, and fills in its capped, masked scores.
   int64_t score_block(size_t start) {
-    const int64_t count = std::min<int64_t>(kKeyBlock, visible.size() - start);
+    const int64_t count = std::min<int64_t>(key_block_, visible.size() - start);
     const VisibleKey* block = &visible[start];
     for (int64_t k = 0; k < count; ++k) {
-      gather(key_, block[k].row, &keys_[k * key_.dim]);
-      gather(value_, block[k].row, &values_[k * value_.dim]);
+      const int64_t later = visible[std::min(start + k + kGatherAhead, visible.size() - 1)].row;
+      gather(key_, block[k].row, later, &keys_[k * key_.dim]);
+      gather(value_, block[k].row, later, &values_[k * value_.dim]);
     }
-    matmul(count, width_, key_.dim, {keys_.data(), key_.dim, 1}, queries_.data(), kTileLanes,
+    multiply(count, width_, key_.dim, {keys_.data(), key_.dim, 1}, queries_.data(), kTileLanes,
            scores_.data(), kTileLanes);
     const int32_t window = scoring_.window > 0 ? std::min<int64_t>(scoring_.window, INT32_MAX) : INT32_MAX;
     const float softcap = scoring_.softcap;
@@ -131,6 +147,8 @@ class AttentionTile {
     return count;
   }
 
+  const TilesInUse tiles_;
+  const int64_t key_block_;
   const Heads query_;
   const Pool key_, value_;
   const Scoring scoring_;
@@ -138,10 +156,10 @@ class AttentionTile {
   int64_t key_head_ = 0, lanes_ = 0, width_ = 0;
   int64_t token_[kTileLanes], head_[kTileLanes];
   int32_t index_[kTileLanes], depth_[kTileLanes];
-  std::vector<float> queries_;         // [dim, lane], times the scale
-  std::vector<float> keys_, values_;   // [key, dim]
-  std::vector<float> scores_;          // [key, lane]
-  std::vector<float> totals_;          // [dim, lane]: the output, or the queries' gradient
+  Aligned<float> queries_;         // [dim, lane], times the scale
+  Aligned<float> keys_, values_;   // [key, dim]
+  Aligned<float> scores_;          // [key, lane]
+  Aligned<float> totals_;          // [dim, lane]: the output, or the queries' gradient
 };
 
 }  // namespace mage

@@ -2,8 +2,6 @@
 //
 // One layout of the right side, [panel, pair, column], serves AMX, AVX-512's dot products of pairs, and the
 // processors that have neither. The first two round the left side too; the others widen the right instead.
-#include <vector>
-
 #include "bf16_pairs.h"
 #include "matmul.h"
 
@@ -18,7 +16,6 @@
 namespace mage {
 namespace {
 
-constexpr int64_t kStrip = 2 * kTileLines;     // rows of the left side that pass over the panels together
 constexpr int64_t kCachedPairs = 3 << 16;      // of the right side: these stay in L2 for all the strips
 constexpr int64_t kRows = 2048, kColumns = 4096, kDepth = 768;  // of the parts that are packed at once
 constexpr int64_t kAhead = 1024;               // pairs: in decoding, every panel comes from memory
@@ -92,18 +89,6 @@ void multiply_widened(Matrix left, const Pair* packed, Matrix out, bool accumula
 
 constexpr int64_t kTile = kTileLines * kTilePairs;
 
-// Kept for the calling thread, since fresh memory would be faulted in for every product.
-template <int Purpose>
-Pair* scratch(int64_t pairs) {
-  struct alignas(64) Line {
-    Pair pairs[kLinePairs];
-  };
-  thread_local std::vector<Line> lines;
-  lines.resize(std::max<size_t>(lines.size(), pairs / kLinePairs));
-  return lines.data()->pairs;
-}
-
-// `strip` is [tile along the depth, row, pair].
 void dot_pairs(const Pair* strip, int64_t rows, const Pair* panel, int64_t pairs, Sums sums) {
   in_even_blocks(rows, [&](int64_t first, auto count) {
     constexpr int kCount = decltype(count)::value;
@@ -126,11 +111,19 @@ void dot_pairs(const Pair* strip, int64_t rows, const Pair* panel, int64_t pairs
 
 // Tiles 0 to 3 are sums, 4 and 5 the left side, and 6 and 7 the right.
 template <bool BothHalves>
-void dot_tiles(const Pair* strip, const Pair* panel, int64_t pairs, bool is_streamed, Sums sums) {
+void dot_tiles(const Pair* strip, const Pair* panel, int64_t pairs, bool is_streamed, Matrix sums, bool accumulate) {
   constexpr int64_t kLeftBytes = kTilePairs * sizeof(Pair), kRightBytes = kPanel * sizeof(Pair);
-  _tile_zero(0);
-  _tile_zero(1);
-  if (BothHalves) {
+  float *upper = sums.data, *lower = sums.row(kTileLines);
+  const int64_t sum_bytes = sums.stride * sizeof(float);
+  asm volatile("" ::: "memory");  // the compiler does not know what a tile's load reads
+  if (accumulate) {
+    _tile_loadd(0, upper, sum_bytes);
+    _tile_loadd(1, upper + kLanes, sum_bytes);
+    if (BothHalves) _tile_loadd(2, lower, sum_bytes);
+    if (BothHalves) _tile_loadd(3, lower + kLanes, sum_bytes);
+  } else {
+    _tile_zero(0);
+    _tile_zero(1);
     _tile_zero(2);
     _tile_zero(3);
   }
@@ -146,47 +139,31 @@ void dot_tiles(const Pair* strip, const Pair* panel, int64_t pairs, bool is_stre
     _tile_dpbf16ps(2, 5, 6);
     _tile_dpbf16ps(3, 5, 7);
   }
-  _tile_stored(0, sums[0], sizeof sums[0]);
-  _tile_stored(1, sums[0] + kLanes, sizeof sums[0]);
+  _tile_stored(0, upper, sum_bytes);
+  _tile_stored(1, upper + kLanes, sum_bytes);
   if (!BothHalves) return;
-  _tile_stored(2, sums[kTileLines], sizeof sums[0]);
-  _tile_stored(3, sums[kTileLines] + kLanes, sizeof sums[0]);
-}
-
-void configure_tiles() {
-  alignas(64) static constexpr struct {
-    uint8_t palette = 1, reserved[15] = {};
-    uint16_t row_bytes[16] = {64, 64, 64, 64, 64, 64, 64, 64};
-    uint8_t rows[16] = {16, 16, 16, 16, 16, 16, 16, 16};
-  } kShapes;
-  asm volatile("ldtilecfg %0" ::"m"(kShapes));  // GCC 12's intrinsic says that it reads only 8 bytes
+  _tile_stored(2, lower, sum_bytes);
+  _tile_stored(3, lower + kLanes, sum_bytes);
 }
 
 void multiply_rounded(Source left, int64_t depth, const Pair* packed, Matrix out, bool accumulate, Arithmetic how) {
   const int64_t pairs = pairs_in(depth);
-  Pair* strips = scratch<0>(round_up(out.rows, kStrip) * pairs);
+  Pair* strips = scratch<Pair, 0>(round_up(out.rows, kStrip) * pairs);
 #pragma omp parallel
   {
-    for_each_tile(left, out.rows, depth, [&](int64_t row, int64_t k) {
-      Pair* tile = strips + row / kStrip * kStrip * pairs + k / 2 * kStrip + row % kStrip * kTilePairs;
-      pack_tile<true>(left.from(row, k), out.rows - row, depth - k, tile, kTilePairs);
-    });
-    asm volatile("" ::: "memory");  // the compiler does not know what a tile's load reads
-    if (how == kAmx) configure_tiles();
+    pack_left<true>(left, out.rows, depth, strips);
+    const TilesInUse tiles(how == kAmx);
     multiply_panels(packed, depth, out, accumulate, [&](int64_t row, int64_t rows, const Pair* panel, Sums sums) {
       if (how != kAmx) return dot_pairs(strips + row * pairs, rows, panel, pairs, sums);
-      (rows > kTileLines ? dot_tiles<true> : dot_tiles<false>)(strips + row * pairs, panel, pairs, row == 0, sums);
+      const auto dot = rows > kTileLines ? dot_tiles<true> : dot_tiles<false>;
+      dot(strips + row * pairs, panel, pairs, row == 0, {sums[0], kPanel, kStrip, kPanel}, false);
     });
-    if (how == kAmx) _tile_release();
   }
 }
 
 void pack_rounded(Source weight, int64_t outputs, int64_t inputs, Pair* packed) {
 #pragma omp parallel
-  for_each_tile(weight, round_up(outputs, kPanel), inputs, [&](int64_t output, int64_t k) {
-    Pair* tile = packed + output / kPanel * kPanel * pairs_in(inputs) + k / 2 * kPanel + output % kPanel;
-    pack_tile<false>(weight.from(output, k), outputs - output, inputs - k, tile, kPanel);
-  });
+  pack_right<true>(weight, outputs, inputs, packed);
 }
 
 #endif
@@ -233,9 +210,35 @@ void multiply_pairs(Matrix input, const uint32_t* packed, Matrix out, bool accum
 }
 
 #ifdef MAGE_BF16
+TilesInUse::TilesInUse(bool wanted) : is_on(wanted) {
+  alignas(64) static constexpr struct {
+    uint8_t palette = 1, reserved[15] = {};
+    uint16_t row_bytes[16] = {64, 64, 64, 64, 64, 64, 64, 64};
+    uint8_t rows[16] = {16, 16, 16, 16, 16, 16, 16, 16};
+  } kShapes;
+  if (is_on) asm volatile("ldtilecfg %0" ::"m"(kShapes));  // GCC 12's intrinsic says that it reads only 8 bytes
+}
+
+TilesInUse::~TilesInUse() {
+  if (is_on) _tile_release();
+}
+
+void TilesInUse::multiply(Source left, Source right, int64_t depth, Matrix out, bool accumulate) const {
+  const int64_t pairs = pairs_in(depth), left_pairs = round_up(out.rows, kStrip) * pairs;
+  Pair *strips = scratch<Pair, 0>(left_pairs + out.columns * pairs), *panels = strips + left_pairs;
+  pack_left<false>(left, out.rows, depth, strips);
+  pack_right<false>(right.transposed(), out.columns, depth, panels);
+  for (int64_t row = 0; row < out.rows; row += kStrip)
+    for (int64_t first = 0; first < out.columns; first += kPanel) {
+      const auto dot = out.rows - row > kTileLines ? dot_tiles<true> : dot_tiles<false>;
+      const Matrix sums{out.row(row) + first, out.stride, kStrip, kPanel};
+      dot(strips + row * pairs, panels + first * pairs, pairs, false, sums, accumulate);
+    }
+}
+
 void rounded_product(Source left, Source right, int64_t depth, Matrix out, bool accumulate, Arithmetic how) {
   const int64_t step = round_up(ceil_div(depth, ceil_div(depth, kDepth)), kTileDepth);
-  Pair* packed = scratch<1>(round_up(std::min(out.columns, kColumns), kPanel) * pairs_in(step));
+  Pair* packed = scratch<Pair, 1>(round_up(std::min(out.columns, kColumns), kPanel) * pairs_in(step));
   for (int64_t first = 0; first < out.columns; first += kColumns)
     for (int64_t k = 0; k < depth; k += step) {
       const int64_t columns = std::min(kColumns, out.columns - first), deep = std::min(step, depth - k);

@@ -20,7 +20,6 @@ struct Pool {
   void* data;
   int64_t token_stride, head_stride, heads, dim;
   bool is_bf16;
-  static Pool of(Heads x) { return {x.data, x.token_stride, x.head_stride, x.heads, x.dim, false}; }
   template <class Number>
   Number* at(int64_t token, int64_t head) const {
     return static_cast<Number*>(data) + token * token_stride + head * head_stride;
@@ -136,12 +135,13 @@ void head_rows(Matrix logits, LogitTransform transform, const int64_t* entry_sta
 void sample_rows(Matrix logits, LogitTransform transform, const int64_t* keys,
                  const int64_t* column_ids, int64_t* token, float* logp);
 
-void tree_attention_forward(Heads query, Heads key, Heads value, int64_t tokens,
+// On AMX both sides of each product are rounded to bf16.
+void tree_attention_forward(Heads query, Pool key, Pool value, bool on_amx, int64_t tokens,
                             const int32_t* depth, const int32_t* subtree_end, const int32_t* parent,
                             Scoring scoring, Heads out, float* log_sum_exp);
 
 // grad_key and grad_value are zeroed and hold `splits` copies of all tokens, for the caller to sum.
-void tree_attention_backward(Heads query, Heads key, Heads value, int64_t tokens,
+void tree_attention_backward(Heads query, Pool key, Pool value, bool on_amx, int64_t tokens,
                              const int32_t* depth, const int32_t* subtree_end, const int32_t* parent,
                              Scoring scoring, Heads out, const float* log_sum_exp, Heads grad_out,
                              int64_t splits, Heads grad_query, Heads grad_key, Heads grad_value);
@@ -162,6 +162,20 @@ void pack_pairs(Source weight, int64_t outputs, int64_t inputs, uint32_t* packed
 void multiply_pairs(Matrix input, const uint32_t* packed, Matrix out, bool accumulate, Arithmetic how);
 // As `product`, with both sides rounded for the processor's bf16 instructions. Each has a stride of 1.
 void rounded_product(Source left, Source right, int64_t depth, Matrix out, bool accumulate, Arithmetic how);
+
+// A thread's hold on AMX, if it wants one.
+struct TilesInUse {
+  const bool is_on;
+#ifdef MAGE_BF16
+  explicit TilesInUse(bool wanted);
+  ~TilesInUse();
+  // A small `rounded_product` on this thread. It writes whole tiles: 16 rows at a time, and 32 columns.
+  void multiply(Source left, Source right, int64_t depth, Matrix out, bool accumulate) const;
+#else
+  explicit TilesInUse(bool) : is_on(false) {}
+  void multiply(Source, Source, int64_t, Matrix, bool) const {}
+#endif
+};
 
 // `out` may be `input`.
 void rms_norm(Heads input, int64_t tokens, const float* weight, float epsilon, Heads out);

@@ -1,7 +1,5 @@
 // A Llama-style layer for inference, in one call. The weights that stream past evict the interpreter from the
 // caches, so each return to Python costs far more than usual.
-#include <memory>
-
 #include "kernels.h"
 #include "simd.h"
 
@@ -10,8 +8,9 @@ namespace {
 
 struct Scratch {
   Scratch(int64_t rows, int64_t columns)
-      : memory(new float[rows * columns]), matrix{memory.get(), columns, rows, columns} {}
-  const std::unique_ptr<float[]> memory;
+      : matrix{LineAllocator<float>::allocate(rows * columns), columns, rows, columns} {}
+  Scratch(const Scratch&) = delete;
+  ~Scratch() { LineAllocator<float>::deallocate(matrix.data, 0); }
   const Matrix matrix;
 };
 

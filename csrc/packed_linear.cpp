@@ -1,7 +1,5 @@
 // Matrix products whose right side is laid out as panels. For decoding that is done once: a library GEMM
 // packs the weights again at every call, which at those batch sizes costs as much as the product.
-#include <memory>
-
 #include "kernels.h"
 #include "matmul.h"
 
@@ -40,13 +38,13 @@ Strided compact(Strided source, int64_t rows, int64_t depth, float* copy) {
 void multiply_strided(Strided left, int64_t depth, const float* packed, Matrix out, bool accumulate) {
 #pragma omp parallel
   {
-    const std::unique_ptr<float[]> copy(new float[kRows * depth]);
+    float* copy = scratch<float, 0>(kRows * depth);
     Strided inputs{};
     int64_t copied_row = -1;
 #pragma omp for collapse(2) schedule(static)
     for (int64_t row = 0; row < out.rows; row += kRows)
       for (int64_t first = 0; first < out.columns; first += kPanel) {
-        if (row != copied_row) inputs = compact(left.from(row, 0), std::min(kRows, out.rows - row), depth, copy.get());
+        if (row != copied_row) inputs = compact(left.from(row, 0), std::min(kRows, out.rows - row), depth, copy);
         copied_row = row;
         multiply_panel(inputs, depth, packed, out, accumulate, row, first);
       }
@@ -87,13 +85,13 @@ void packed_linear(Matrix input, PackedWeight weight, Matrix out, bool accumulat
 
 void product(Strided left, Source right, int64_t depth, Matrix out, bool accumulate) {
   const int64_t step = ceil_div(depth, ceil_div(depth, kDepth));
-  const std::unique_ptr<float[]> packed(new float[step * (std::min(out.columns, kColumns) + kPanel)]);
+  float* packed = scratch<float, 1>(step * (std::min(out.columns, kColumns) + kPanel));
   for (int64_t first = 0; first < out.columns; first += kColumns) {
     const Matrix part{out.data + first, out.stride, out.rows, std::min(kColumns, out.columns - first)};
     for (int64_t k = 0; k < depth; k += step) {
       const int64_t deep = std::min(step, depth - k);
-      pack_weight(right.from(k, first).transposed(), deep, {packed.get(), part.columns, kFp32});
-      multiply_strided(left.from(0, k), deep, packed.get(), part, accumulate || k > 0);
+      pack_weight(right.from(k, first).transposed(), deep, {packed, part.columns, kFp32});
+      multiply_strided(left.from(0, k), deep, packed, part, accumulate || k > 0);
     }
   }
 }

@@ -5,6 +5,8 @@
 #include <cstdint>
 #include <cstring>
 #include <limits>
+#include <new>
+#include <vector>
 
 #if MAGE_LANES > 4
 #include <immintrin.h>
@@ -22,6 +24,27 @@ using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 
+// A vector that straddles two cache lines takes twice as long to load.
+template <class T>
+struct LineAllocator {
+  using value_type = T;
+  static T* allocate(size_t count) { return static_cast<T*>(::operator new(count * sizeof(T), std::align_val_t(64))); }
+  static void deallocate(T* memory, size_t) { ::operator delete(memory, std::align_val_t(64)); }
+  bool operator==(LineAllocator) const { return true; }
+  bool operator!=(LineAllocator) const { return false; }
+};
+
+template <class T>
+using Aligned = std::vector<T, LineAllocator<T>>;
+
+// Kept for the calling thread, since fresh memory would be faulted in for every product.
+template <class T, int Purpose>
+T* scratch(int64_t count) {
+  thread_local Aligned<T> memory;
+  if (size_t(count) > memory.size()) memory = Aligned<T>(count);
+  return memory.data();
+}
+
 inline Floats splat(float x) { return x - Floats{}; }
 
 template <class Vector = Floats>
@@ -31,7 +54,11 @@ inline Vector load(const void* source) {
   return v;
 }
 
-inline void store(float* target, Floats v) { std::memcpy(target, &v, sizeof v); }
+// Not by memcpy, after which the compiler would have to read every size and address again.
+inline void store(float* target, Floats v) {
+  typedef float Unaligned __attribute__((vector_size(4 * kLanes), aligned(4)));
+  *reinterpret_cast<Unaligned*>(target) = v;
+}
 
 using Bf16 = uint16_t;  // the high half of a float
 

@@ -139,7 +139,7 @@ class TokenAttention {
   const Pool key_, value_;
   const Scoring scoring_;
   const int64_t group_;
-  std::vector<float> scores_;  // [head, key]
+  Aligned<float> scores_;  // [head, key]
   std::vector<const Number*> keys_, values_;
 };
 

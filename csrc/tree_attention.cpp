@@ -26,11 +26,11 @@ struct Tree {
 // Recomputes each block's probabilities from the saved log-sum-exp.
 class GradientTile : public AttentionTile {
  public:
-  GradientTile(Heads query, Heads key, Heads value, Scoring scoring)
-      : AttentionTile(query, Pool::of(key), Pool::of(value), scoring),
+  GradientTile(Heads query, Pool key, Pool value, Scoring scoring, bool on_amx)
+      : AttentionTile(query, key, value, scoring, on_amx),
         pitch_(round_up(std::max(key.dim, value.dim), kPanel)),
-        grad_outs_(value.dim * kTileLanes), grad_scores_(kKeyBlock * kTileLanes),
-        query_rows_(kTileLanes * pitch_), grad_out_rows_(kTileLanes * pitch_), product_(kKeyBlock * pitch_) {}
+        grad_outs_(value.dim * kTileLanes), grad_scores_(key_block_ * kTileLanes),
+        query_rows_(kTileLanes * pitch_), grad_out_rows_(kTileLanes * pitch_), product_(key_block_ * pitch_) {}
 
   void backward(Heads out, const float* log_sum_exp, Heads grad_out, Heads grad_query, Heads grad_key,
                 Heads grad_value) {
@@ -47,23 +47,24 @@ class GradientTile : public AttentionTile {
     std::fill(totals_.begin(), totals_.end(), 0.0f);
 
     const float softcap = scoring_.softcap;
-    for (size_t start = 0; start < visible.size(); start += kKeyBlock) {
+    float *scores = scores_.data(), *grad_scores = grad_scores_.data();
+    for (size_t start = 0; start < visible.size(); start += key_block_) {
       const int64_t count = score_block(start);
-      matmul(count, width_, value_.dim, {values_.data(), value_.dim, 1}, grad_outs_.data(), kTileLanes,
+      multiply(count, width_, value_.dim, {values_.data(), value_.dim, 1}, grad_outs_.data(), kTileLanes,
              grad_scores_.data(), kTileLanes);
       for (int64_t k = 0; k < count; ++k) {
         for (int64_t i = 0; i < width_; i += kLanes) {
-          float* grad_score = &grad_scores_[k * kTileLanes + i];
-          const Floats capped = load(score(k, i));
+          float *score = scores + k * kTileLanes + i, *grad_score = grad_scores + k * kTileLanes + i;
+          const Floats capped = load(score);
           const Floats p = exp(capped - load(normaliser + i));
           const Floats gradient = p * (load(grad_score) - load(expected + i)) * soft_cap_slope(capped, softcap);
-          store(score(k, i), p);
+          store(score, p);
           store(grad_score, p == 0.0f ? p : gradient);
         }
       }
       add_to_keys(start, count, scores_.data(), grad_out_rows_.data(), grad_value);
       add_to_keys(start, count, grad_scores_.data(), query_rows_.data(), grad_key);
-      matmul(key_.dim, width_, count, {keys_.data(), 1, key_.dim}, grad_scores_.data(), kTileLanes,
+      multiply(key_.dim, width_, count, {keys_.data(), 1, key_.dim}, grad_scores_.data(), kTileLanes,
              totals_.data(), kTileLanes, true);
     }
     for (int64_t i = 0; i < lanes_; ++i) write_total(i, scoring_.scale, grad_query);
@@ -72,19 +73,24 @@ class GradientTile : public AttentionTile {
  private:
   // target[key] += weights[key, lane] rows[lane], over the real lanes only.
   void add_to_keys(size_t start, int64_t count, const float* weights, const float* rows, Heads target) {
-    matmul(count, round_up(target.dim, kPanel), lanes_, {weights, kTileLanes, 1}, rows, pitch_,
+    multiply(count, round_up(target.dim, kPanel), lanes_, {weights, kTileLanes, 1}, rows, pitch_,
            product_.data(), pitch_);
     for (int64_t k = 0; k < count; ++k) {
       float* row = target.at(visible[start + k].row, key_head_);
-      for (int64_t d = 0; d < target.dim; ++d) row[d] += product_[k * pitch_ + d];
+      const float* later = target.at(visible[std::min(start + k + kGatherAhead, visible.size() - 1)].row, key_head_);
+      const float* sums = &product_[k * pitch_];
+      for (int64_t d = 0; d < target.dim; d += kLanes) {
+        __builtin_prefetch(later + d, 1);
+        store_up_to(row + d, load_up_to(row + d, target.dim - d) + load(sums + d), target.dim - d);
+      }
     }
   }
 
   const int64_t pitch_;
-  std::vector<float> grad_outs_;                   // [dim, lane]
-  std::vector<float> grad_scores_;                 // [key, lane]
-  std::vector<float> query_rows_, grad_out_rows_;  // [lane, pitch]
-  std::vector<float> product_;                     // [key, pitch]
+  Aligned<float> grad_outs_;                   // [dim, lane]
+  Aligned<float> grad_scores_;                 // [key, lane]
+  Aligned<float> query_rows_, grad_out_rows_;  // [lane, pitch]
+  Aligned<float> product_;                     // [key, pitch]
 };
 
 Heads from_token(Heads tensor, int64_t token) {
@@ -94,14 +100,14 @@ Heads from_token(Heads tensor, int64_t token) {
 
 }  // namespace
 
-void tree_attention_forward(Heads query, Heads key, Heads value, int64_t tokens,
+void tree_attention_forward(Heads query, Pool key, Pool value, bool on_amx, int64_t tokens,
                             const int32_t* depth, const int32_t* subtree_end, const int32_t* parent,
                             Scoring scoring, Heads out, float* log_sum_exp) {
   const Tree tree{tokens, query.heads / key.heads, scoring.window, depth, subtree_end, parent};
   const int64_t tiles = tree.tiles();
 #pragma omp parallel
   {
-    AttentionTile tile(query, Pool::of(key), Pool::of(value), scoring);
+    AttentionTile tile(query, key, value, scoring, on_amx);
 #pragma omp for schedule(dynamic)
     for (int64_t task = 0; task < key.heads * tiles; ++task) {
       tree.select(tile, task / tiles, task % tiles);
@@ -110,14 +116,14 @@ void tree_attention_forward(Heads query, Heads key, Heads value, int64_t tokens,
   }
 }
 
-void tree_attention_backward(Heads query, Heads key, Heads value, int64_t tokens,
+void tree_attention_backward(Heads query, Pool key, Pool value, bool on_amx, int64_t tokens,
                              const int32_t* depth, const int32_t* subtree_end, const int32_t* parent,
                              Scoring scoring, Heads out, const float* log_sum_exp, Heads grad_out,
                              int64_t splits, Heads grad_query, Heads grad_key, Heads grad_value) {
   const Tree tree{tokens, query.heads / key.heads, scoring.window, depth, subtree_end, parent};
 #pragma omp parallel
   {
-    GradientTile tile(query, key, value, scoring);
+    GradientTile tile(query, key, value, scoring, on_amx);
     // Each task adds to key gradients of its own, in a fixed order: no atomics, and the same bits every run.
 #pragma omp for schedule(dynamic)
     for (int64_t task = 0; task < key.heads * splits; ++task) {

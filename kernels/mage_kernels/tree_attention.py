@@ -23,7 +23,7 @@ _MAX_SPLITS = 8  # each split of the backward pass holds its own copy of the key
 def tree_attention(
     query: Tensor, key: Tensor, value: Tensor, layout: TreeLayout, scoring: Scoring, backend: Backend
 ) -> Tensor:
-    """All of query, key, value and the result are [tokens, heads, dim]."""
+    """All of query, key, value and the result are [tokens, heads, dim]. On a CPU the query may be wider."""
     check_heads(query, key, value)
     if not len(query) == len(key) == len(layout.depth):
         raise ValueError(f"{len(query)} queries and {len(key)} keys for a tree of {len(layout.depth)}")
@@ -34,7 +34,7 @@ def tree_attention(
 
         return TritonTreeAttention.apply(query, key, value, layout, scoring)
     if backend == "native":
-        return _NativeTreeAttention.apply(*map(widened, (query, key, value)), layout, scoring).to(query.dtype)
+        return _NativeTreeAttention.apply(widened(query), key, value, layout, scoring).to(query.dtype)
     return varlen_attention(query, key, value, layout, scoring, backend)
 
 
@@ -83,7 +83,7 @@ class _NativeTreeAttention(torch.autograd.Function):
         threads = torch.get_num_threads()
         splits = min(threads // math.gcd(threads, key.shape[1]), _MAX_SPLITS)  # equal work for each thread
         grad_query = query.new_empty(query.shape)
-        grad_key, grad_value = key.new_zeros(splits, *key.shape), value.new_zeros(splits, *value.shape)
+        grad_key, grad_value = query.new_zeros(splits, *key.shape), query.new_zeros(splits, *value.shape)
         native.module().tree_attention_backward(
             *_shared_arguments(query, key, value, ctx.layout, ctx.scoring, out, log_sum_exp),
             native.rows(grad_out),
@@ -104,7 +104,10 @@ def _shared_arguments(
 ) -> tuple[object, ...]:
     tokens = len(query)
     return (
-        *map(native.rows, (query, key, value)),
+        native.rows(query),
+        native.pool(key, key.dtype),
+        native.pool(value, key.dtype),
+        native.arithmetic_for(key.dtype) == native.Arithmetic.AMX,
         tokens,
         *(native.vector(part, torch.int32, tokens) for part in layout.tensors),
         scoring,

@@ -226,7 +226,7 @@ class Job:
         norms = FP32 * layer.norms + (size if is_fused else FP32) * layer.head_norms
         if self._trains_all and not is_fused:  # they keep what their weight multiplies
             norms += FP32 * layer.norms + size * layer.head_norms
-        attention = self._attention_itemsize * (2 * model.queries + model.keys_and_values)
+        attention = self._attention_itemsize * 2 * model.queries + self.itemsize * model.keys_and_values
         # Attention's result is a linear layer's input too. Layers share an input, unless each casts it.
         inputs = size * (layer.linear_inputs - model.queries * (size == self._attention_itemsize))
         if size == FP32 and layer.is_llama_style:

@@ -107,8 +107,8 @@ class Policy(nn.Module):
 
     def _head_inputs(self, tree: TokenTree, temperature: float) -> list[tuple[Tensor, Head, Targets]]:
         def attend(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
-            if key.dtype.itemsize > self.kernels.dtype.itemsize == 2:  # as the sampler's cache holds them
-                key, value = (each.to(self.kernels.dtype).to(each.dtype) for each in (key, value))
+            if self.kernels.dtype != torch.float32:  # as the sampler's cache holds them
+                key, value = key.to(self.kernels.dtype), value.to(self.kernels.dtype)
             return tree_attention(query, key, value, tree.layout, scoring, self.kernels.tree_attention)
 
         positions, dtype = tree.layout.depth.long(), self.kernels.head_dtype
