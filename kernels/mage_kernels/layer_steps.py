@@ -99,7 +99,7 @@ class _RmsNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         ctx.save_for_backward(x, weight)
-        ctx.epsilon, out = epsilon, x.new_empty(x.shape)
+        ctx.epsilon, out = epsilon, native.empty(*x.shape)
         scale = native.vector(weight, torch.float32, x.shape[1])
         native.module().rms_norm(native.rows(x[:, None]), len(x), scale, epsilon, native.rows(out[:, None]))
         return out
@@ -108,7 +108,7 @@ class _RmsNorm(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor, Tensor, None]:
         x, weight = ctx.saved_tensors
-        grad_x, grad_weight = x.new_empty(x.shape), x.new_zeros(len(x) // _ROWS_PER_SUM + 1, len(weight))
+        grad_x, grad_weight = native.empty(*x.shape), x.new_zeros(len(x) // _ROWS_PER_SUM + 1, len(weight))
         gradients = native.with_contiguous_rows(grad_out), grad_x, grad_weight
         native.module().rms_norm_backward(
             native.rows(x), weight.data_ptr(), ctx.epsilon, *map(native.rows, gradients)
@@ -120,7 +120,7 @@ class _Rotate(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         ctx.save_for_backward(cos, sin)
-        out, given = heads.new_empty(heads.shape), list(map(native.with_contiguous_rows, (heads, cos, sin)))
+        out, given = native.empty(*heads.shape), list(map(native.with_contiguous_rows, (heads, cos, sin)))
         native.module().rotate(*map(native.rows, (*given, out)))
         return out
 
@@ -135,7 +135,7 @@ class _Gated(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor, is_gelu: bool) -> Tensor:
         ctx.save_for_backward(gate, up)
-        ctx.is_gelu, out = is_gelu, gate.new_empty(gate.shape)
+        ctx.is_gelu, out = is_gelu, native.empty(*gate.shape)
         native.module().gated(native.rows(gate), native.rows(up), is_gelu, native.rows(out))
         return out
 
@@ -143,7 +143,7 @@ class _Gated(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor, Tensor, None]:
         gate, up = ctx.saved_tensors
-        grad_gate, grad_up = gate.new_empty(gate.shape), gate.new_empty(gate.shape)
+        grad_gate, grad_up = native.empty(*gate.shape), native.empty(*gate.shape)
         grads = native.with_contiguous_rows(grad_out), grad_gate, grad_up
         native.module().gated_backward(
             native.rows(gate), native.rows(up), ctx.is_gelu, *map(native.rows, grads)

@@ -1,17 +1,17 @@
 """Loads the C++ module that suits this CPU, and turns tensors into its checked arguments."""
 
-import ctypes
 import enum
 import functools
 import importlib
-import mmap
-from collections.abc import Sequence
+import math
 from types import ModuleType
 
+import numpy as np
 import torch  # before the extension, so that both use torch's OpenMP threads
 from torch import Tensor
 
 _MODULE_BY_CAPABILITY = {"AVX512": "avx512", "AVX2": "avx2"}
+_LARGE_BYTES, _LINE_BYTES = 2**18, 64
 
 
 class Arithmetic(enum.IntEnum):
@@ -43,13 +43,18 @@ def arithmetic_for(dtype: torch.dtype) -> Arithmetic:
     return bf16_arithmetic() if dtype == torch.bfloat16 else Arithmetic.FP32
 
 
-def streamed(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """Memory that every decode step reads through. On Linux it is in huge pages, to spare the TLB."""
-    tensor = torch.empty(shape, dtype=dtype)
-    if hasattr(mmap, "MADV_HUGEPAGE"):
-        start = tensor.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE
-        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(tensor.nbytes), mmap.MADV_HUGEPAGE)
-    return tensor
+def empty(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    """For a kernel's result. A large one is numpy's, which asks Linux for huge pages.
+
+    glibc also cannot put one of torch's aligned blocks into the hole that an equal one left, and a pass
+    would so take twice its size.
+    """
+    size = math.prod(shape) * dtype.itemsize
+    if size < _LARGE_BYTES:
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    memory = np.empty(size + _LINE_BYTES, np.uint8)
+    aligned = memory[-memory.ctypes.data % _LINE_BYTES :][:size]
+    return torch.from_numpy(aligned.view(f"i{dtype.itemsize}").reshape(shape)).view(dtype).detach()
 
 
 def vector(tensor: Tensor | None, dtype: torch.dtype, length: int) -> int:

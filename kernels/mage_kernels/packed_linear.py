@@ -20,7 +20,7 @@ class PackedWeight:
         native.source(weight)
         self.outputs, self.inputs = weight.shape
         panel, depth = native.module().PANEL, self.inputs + -self.inputs % _PADDED_DEPTH[weight.dtype]
-        self._panels = native.streamed((-(-self.outputs // panel), depth, panel), weight.dtype)
+        self._panels = native.empty(-(-self.outputs // panel), depth, panel, dtype=weight.dtype)
         self._arithmetic = native.arithmetic_for(weight.dtype)
         self.repack(weight)
 

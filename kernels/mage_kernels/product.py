@@ -21,7 +21,7 @@ def fastest_product(
         return product(left, right, dtype, out=out, accumulate=accumulate)
     if out is not None and accumulate:
         return out.addmm_(left, right.float())
-    return torch.mm(left, right.float(), out=out)
+    return torch.mm(left, right.float(), out=native.empty(len(left), right.shape[1]) if out is None else out)
 
 
 def beats_torch(weight: Tensor) -> bool:
@@ -43,7 +43,7 @@ def product(
     """
     (rows, depth), columns = left.shape, right.shape[1]
     if out is None:
-        out, accumulate = left.new_empty(rows, columns), False
+        out, accumulate = native.empty(rows, columns), False
     if right.shape != (depth, columns) or out.shape != (rows, columns):
         raise ValueError(f"{tuple(left.shape)} by {tuple(right.shape)} cannot make {tuple(out.shape)}")
     if not depth or not out.numel():

@@ -66,8 +66,8 @@ class _NativeTreeAttention(torch.autograd.Function):
         ctx: Any, query: Tensor, key: Tensor, value: Tensor, layout: TreeLayout, scoring: Scoring
     ) -> Tensor:
         query, key, value = map(native.with_contiguous_rows, (query, key, value))
-        out = query.new_empty(*query.shape[:2], value.shape[2])
-        log_sum_exp = query.new_empty(query.shape[:2])
+        out = native.empty(*query.shape[:2], value.shape[2])
+        log_sum_exp = native.empty(*query.shape[:2])
         native.module().tree_attention_forward(
             *_shared_arguments(query, key, value, layout, scoring, out, log_sum_exp)
         )
@@ -82,8 +82,11 @@ class _NativeTreeAttention(torch.autograd.Function):
         grad_out = native.with_contiguous_rows(grad_out)
         threads = torch.get_num_threads()
         splits = min(threads // math.gcd(threads, key.shape[1]), _MAX_SPLITS)  # equal work for each thread
-        grad_query = query.new_empty(query.shape)
-        grad_key, grad_value = query.new_zeros(splits, *key.shape), query.new_zeros(splits, *value.shape)
+        grad_query = native.empty(*query.shape)
+        grad_key, grad_value = (
+            native.empty(splits, *key.shape).zero_(),
+            native.empty(splits, *value.shape).zero_(),
+        )
         native.module().tree_attention_backward(
             *_shared_arguments(query, key, value, ctx.layout, ctx.scoring, out, log_sum_exp),
             native.rows(grad_out),

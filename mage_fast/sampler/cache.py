@@ -9,9 +9,9 @@ from torch import Tensor
 
 from mage_fast.base.errors import UsageError
 from mage_fast.settings.resolved import SamplerSettings
+from mage_kernels import native
 from mage_kernels.attention import AttentionShape
 from mage_kernels.backend import Kernels
-from mage_kernels.native import streamed
 
 GIB = 2**30
 
@@ -49,7 +49,7 @@ class KeyValueCache:
         def pool(heads: int, dim: int) -> Tensor:
             if self._kernels.paged_attention == "native":
                 # It reads one head at a time, and a CPU would fetch the neighbouring heads' bytes too.
-                return streamed((heads, pages, dim), self._kernels.dtype).transpose(0, 1)
+                return native.empty(heads, pages, dim, dtype=self._kernels.dtype).transpose(0, 1)
             return empty(pages, heads, dim)
 
         self.layers = [
