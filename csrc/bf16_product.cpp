@@ -16,19 +16,18 @@
 namespace mage {
 namespace {
 
-constexpr int64_t kCachedPairs = 3 << 16;      // of the right side: these stay in L2 for all the strips
+constexpr int64_t kCachedPairs = 3 << 16;      // these stay in L2
 constexpr int64_t kRows = 2048, kColumns = 4096, kDepth = 768;  // of the parts that are packed at once
-constexpr int64_t kAhead = 1024;               // pairs: in decoding, every panel comes from memory
 constexpr int64_t kLinePairs = 16;
 
 using Sums = float[kStrip][kPanel];
 
-inline void fetch_ahead(const Pair* panel, int64_t pairs) {
-  for (int64_t i = 0; i < pairs; i += kLinePairs) __builtin_prefetch(panel + kAhead + i, 0, 2);
-}
+// With a step for each pair of the depth.
+Ahead ahead_of(const Pair* panel, int64_t pairs) { return Ahead(panel, pairs * kPanel * sizeof(Pair), pairs); }
 
 template <int Rows>
 void widen_block(Matrix left, const Pair* panel, float (*sums)[kPanel]) {
+  const Ahead ahead = ahead_of(panel, pairs_in(left.columns));
   Floats totals[Rows][2] = {};
   const auto add = [&](int64_t k, auto widened) {
     const Pair* pairs = panel + k / 2 * kPanel;
@@ -41,7 +40,7 @@ void widen_block(Matrix left, const Pair* panel, float (*sums)[kPanel]) {
   };
   const auto earlier = [](Bits pairs) { return pairs << 16; };
   for (int64_t k = 0; k + 1 < left.columns; k += 2) {
-    fetch_ahead(panel + k / 2 * kPanel, kPanel);
+    ahead.fetch(k / 2);
     add(k, earlier);
     add(k + 1, [](Bits pairs) { return pairs & 0xffff0000u; });
   }
@@ -53,26 +52,28 @@ void widen_block(Matrix left, const Pair* panel, float (*sums)[kPanel]) {
 // Within a team of threads. `multiply(row, rows, panel, sums)` takes a strip and a panel.
 template <class Multiply>
 void multiply_panels(const Pair* packed, int64_t depth, Matrix out, bool accumulate, Multiply multiply) {
-  const int64_t pairs = pairs_in(depth), panels = ceil_div(out.columns, kPanel);
-  const int64_t blocks = out.rows <= kStrip ? 1 : ceil_div(panels * kPanel * pairs, kCachedPairs);
-  const int64_t block = ceil_div(panels, blocks) * kPanel;
+  const int64_t pairs = pairs_in(depth), panels = ceil_div(out.columns, kPanel), strips = ceil_div(out.rows, kStrip);
+  // One side stays in L2 while the other streams past: all the strips if they fit, or else a block of panels.
+  const bool strips_fit = 2 * strips * kStrip * pairs <= kCachedPairs || strips == 1;
+  const int64_t block = strips_fit ? panels : ceil_div(panels, ceil_div(panels * kPanel * pairs, kCachedPairs));
   alignas(64) Sums sums;
-  for (int64_t start = 0; start < out.columns; start += block) {
-    const int64_t end = std::min(start + block, out.columns);
-#pragma omp for collapse(2) schedule(static) nowait
-    for (int64_t row = 0; row < out.rows; row += kStrip)
-      for (int64_t first = start; first < end; first += kPanel) {
-        const int64_t rows = std::min(kStrip, out.rows - row), width = std::min<int64_t>(kPanel, end - first);
-        for (int64_t i = 0; i < rows; ++i)
-          for (int64_t j = 0; j < width; j += kLinePairs) __builtin_prefetch(out.row(row + i) + first + j, 1, 2);
-        multiply(row, rows, packed + first * pairs, sums);
-        for (int64_t i = 0; i < rows; ++i)
-          for (int64_t j = 0; j < width; j += kLanes) {
-            float* target = out.row(row + i) + first + j;
-            const Floats sum = load(sums[i] + j);
-            store_up_to(target, accumulate ? sum + load_up_to(target, width - j) : sum, width - j);
-          }
-      }
+  for (int64_t start = 0; start < panels; start += block) {
+    const int64_t count = std::min(block, panels - start);
+#pragma omp for schedule(static) nowait
+    for (int64_t task = 0; task < strips * count; ++task) {
+      const int64_t row = kStrip * (strips_fit ? task % strips : task / count);
+      const int64_t first = kPanel * (start + (strips_fit ? task / strips : task % count));
+      const int64_t rows = std::min(kStrip, out.rows - row), width = std::min<int64_t>(kPanel, out.columns - first);
+      for (int64_t i = 0; i < rows; ++i)
+        for (int64_t j = 0; j < width; j += kLinePairs) __builtin_prefetch(out.row(row + i) + first + j, 1, 2);
+      multiply(row, rows, packed + first * pairs, sums);
+      for (int64_t i = 0; i < rows; ++i)
+        for (int64_t j = 0; j < width; j += kLanes) {
+          float* target = out.row(row + i) + first + j;
+          const Floats sum = load(sums[i] + j);
+          store_up_to(target, accumulate ? sum + load_up_to(target, width - j) : sum, width - j);
+        }
+    }
   }
 }
 
@@ -90,11 +91,12 @@ void multiply_widened(Matrix left, const Pair* packed, Matrix out, bool accumula
 constexpr int64_t kTile = kTileLines * kTilePairs;
 
 void dot_pairs(const Pair* strip, int64_t rows, const Pair* panel, int64_t pairs, Sums sums) {
+  const Ahead ahead = ahead_of(panel, pairs);
   in_even_blocks(rows, [&](int64_t first, auto count) {
     constexpr int kCount = decltype(count)::value;
     __m512 totals[kCount][2] = {};
     for (int64_t p = 0; p < pairs; ++p) {
-      fetch_ahead(panel + p * kPanel, kPanel);
+      ahead.fetch(p);
       const Pair* left = strip + p / kTilePairs * 2 * kTile + first * kTilePairs + p % kTilePairs;
       const Bits right[2] = {load<Bits>(panel + p * kPanel), load<Bits>(panel + p * kPanel + kLanes)};
 #pragma GCC unroll 8
@@ -113,6 +115,7 @@ void dot_pairs(const Pair* strip, int64_t rows, const Pair* panel, int64_t pairs
 template <bool BothHalves>
 void dot_tiles(const Pair* strip, const Pair* panel, int64_t pairs, bool is_streamed, Matrix sums, bool accumulate) {
   constexpr int64_t kLeftBytes = kTilePairs * sizeof(Pair), kRightBytes = kPanel * sizeof(Pair);
+  const Ahead ahead = is_streamed ? ahead_of(panel, pairs) : Ahead();
   float *upper = sums.data, *lower = sums.row(kTileLines);
   const int64_t sum_bytes = sums.stride * sizeof(float);
   asm volatile("" ::: "memory");  // the compiler does not know what a tile's load reads
@@ -128,7 +131,9 @@ void dot_tiles(const Pair* strip, const Pair* panel, int64_t pairs, bool is_stre
     _tile_zero(3);
   }
   for (int64_t p = 0; p < pairs; p += kTilePairs, strip += 2 * kTile, panel += 2 * kTile) {
-    if (is_streamed) fetch_ahead(panel, 2 * kTile);
+#pragma GCC unroll 16
+    for (int i = 0; i < kTilePairs; ++i)
+      if (is_streamed) ahead.fetch(p + i);
     _tile_loadd(4, strip, kLeftBytes);
     _tile_stream_loadd(6, panel, kRightBytes);
     _tile_dpbf16ps(0, 4, 6);

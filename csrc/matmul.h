@@ -13,10 +13,32 @@ namespace mage {
 constexpr int kBlockRows = kLanes == 16 ? 8 : 6;
 constexpr int kPanel = 2 * kLanes;
 
-// Memory to fetch while multiplying: `step` bytes of it for each step of the depth.
-struct Ahead {
-  uintptr_t address;
-  int64_t step;
+// The next panel, which is fetched while this one is multiplied. It is read at eight places at once: a core
+// fetches from memory nearly twice as fast that way, since its own prefetcher then follows each of them.
+class Ahead {
+ public:
+  static constexpr int64_t kStreams = 8, kLine = 64;
+
+  Ahead() = default;
+  // All of it is fetched in `steps` steps.
+  Ahead(const void* panel, int64_t bytes, int64_t steps)
+      : address_(uintptr_t(panel) + bytes), apart_(bytes / kStreams), stride_(ceil_div(bytes, steps)) {}
+
+  void fetch(uint64_t step) const {
+    const uintptr_t place = address_ + step % kStreams * apart_ + step / kStreams * stride_;
+    __builtin_prefetch(reinterpret_cast<const void*>(place), 0, 2);
+    if (stride_ > kLine) __builtin_prefetch(reinterpret_cast<const void*>(place + kLine), 0, 2);
+  }
+
+  Ahead after(int64_t steps) const {
+    Ahead rest = *this;
+    rest.address_ += steps / kStreams * stride_;
+    return rest;
+  }
+
+ private:
+  uintptr_t address_ = 0;
+  int64_t apart_ = 0, stride_ = 0;  // a step takes two lines at most
 };
 
 // C[Rows, kPanel] (+)= A[Rows, depth] B[depth, kPanel]
@@ -28,7 +50,7 @@ __attribute__((noinline)) void multiply_block(Strided a, const float* b, int64_t
     for (int i = 0; i < Rows; ++i) __builtin_prefetch(c + i * c_stride, 1);
 #pragma GCC unroll 2
   for (int64_t k = 0; k < depth; ++k) {
-    if (Fetch) __builtin_prefetch(reinterpret_cast<const void*>(ahead.address + k * ahead.step), 0, 2);
+    if (Fetch) ahead.fetch(k);
     const Floats b_left = load(b + k * b_stride), b_right = load(b + k * b_stride + kLanes);
 #pragma GCC unroll 8
     for (int i = 0; i < Rows; ++i) {
@@ -67,13 +89,13 @@ inline void in_even_blocks(int64_t rows, Visit visit) {
 template <bool Fetch = false>
 inline void matmul(int64_t rows, int64_t columns, int64_t depth, Strided a, const float* b,
                    int64_t b_stride, float* c, int64_t c_stride, bool accumulate = false) {
-  Ahead ahead{};
-  if (Fetch) ahead = {uintptr_t(b + depth * kPanel), ceil_div(kPanel * sizeof(float), ceil_div(rows, kBlockRows))};
+  Ahead ahead;
+  if (Fetch) ahead = Ahead(b, depth * kPanel * sizeof(float), depth * ceil_div(rows, kBlockRows));
   for (int64_t column = 0; column < columns; column += kPanel)
     in_even_blocks(rows, [&](int64_t row, auto count) {
       multiply_block<count, Fetch>(a.from(row, 0), b + column, b_stride, depth, c + row * c_stride + column, c_stride,
                                    accumulate, ahead);
-      ahead.address += depth * ahead.step;
+      ahead = ahead.after(depth);
     });
 }
 

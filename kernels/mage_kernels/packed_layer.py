@@ -95,7 +95,7 @@ class PackedLayer:
         value_pages: Tensor,
         tables: PageTables,
     ) -> None:
-        """Adds to `residual`, [tokens, width], and fills its tokens' pages. The angles are [tokens, turned]."""
+        """Adds to `residual`, [tokens, width], and fills its pages. The angles are [tokens, turned]."""
         (tokens, turned), pool = cos.shape, (key_pages.shape[0], *self._page)
         shapes = residual.shape, sin.shape, key_pages.shape, value_pages.shape
         if shapes != ((tokens, self._width), (tokens, turned), pool, pool) or turned % 2 or turned > pool[2]:
