@@ -48,7 +48,7 @@ class CMakeBuild(build_ext):
             else:
                 self.leave_out(
                     CUDA_MODULES,
-                    f"{NVCC} did not build the CUDA kernels: a GPU will sample with torch's own operations.",
+                    f"{NVCC} did not build the CUDA kernels: a GPU will sample with Triton.",
                 )
 
     def collect(self, extensions: list[Extension], folder: str) -> None:

@@ -37,8 +37,9 @@ def linears(
     downs, ups, scale = adapters
     if backend != "reference":
         return _Linears.apply(x, backend == "native", remake, scale, len(weights), *weights, *downs, *ups)
-    changes = [scale * up @ down for down, up in zip(downs, ups, strict=True)] or [0] * len(weights)
-    return [x @ (weight + change).to(x.dtype).T for weight, change in zip(weights, changes, strict=True)]
+    if downs:
+        weights = [weight + scale * up @ down for weight, down, up in zip(weights, downs, ups, strict=True)]
+    return [x @ weight.to(x.dtype).T for weight in weights]
 
 
 class _Linears(torch.autograd.Function):
@@ -46,27 +47,26 @@ class _Linears(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, is_native: bool, remake: Remake | None, scale: float, count: int, *given: Tensor
     ) -> tuple[Tensor, ...]:
-        weights, factors = given[:count], given[count:]
+        weights, downs, ups = given[:count], given[count : 2 * count], given[2 * count :]
         outs = tuple(_product(x, weight.T, is_native) for weight in weights)
-        low = down = None
-        if factors:
-            down, *factors = _cast(factors[:count], factors[count:], x)
-            low = x @ down.T
-            for out, part, up in zip(outs, low.chunk(count, 1), factors, strict=True):
+        adapters = []
+        if downs:
+            down, *cast_ups = _cast(downs, ups, x)
+            adapters = [low := x @ down.T, down, *cast_ups]
+            for out, part, up in zip(outs, low.chunk(count, 1), cast_ups, strict=True):
                 out.addmm_(part, up.T, alpha=scale)
-        ctx.is_native, ctx.scale, ctx.count = is_native, scale, count
         ctx.step, kept = remake or (None, (x,))
-        ctx.save_for_backward(low, *given, *(kept if any(ctx.needs_input_grad[5:]) else ()))
-        ctx.down_and_ups = down, factors  # small, and made here
+        ctx.is_native, ctx.scale, ctx.sizes = is_native, scale, (count, count + len(adapters))
+        ctx.save_for_backward(*weights, *adapters, *(kept if any(ctx.needs_input_grad[5:]) else ()))
         return outs
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *grad_outs: Tensor) -> tuple[Tensor | None, ...]:
-        (low, *saved), (down, ups), count = ctx.saved_tensors, ctx.down_and_ups, ctx.count
-        wanted = ctx.needs_input_grad[5:]
-        weights, kept = saved[:count], saved[len(wanted) :]
-        x = ctx.step(*kept) if kept and ctx.step else next(iter(kept), None)
+        saved, (count, end), wanted = ctx.saved_tensors, ctx.sizes, ctx.needs_input_grad[5:]
+        weights, adapters, kept = saved[:count], saved[count:end], saved[end:]
+        if kept:
+            x = ctx.step(*kept) if ctx.step else kept[0]
         grads: list[Tensor | None] = [None] * len(wanted)
         grad_x = None
         for place, (grad, weight) in enumerate(zip(grad_outs, weights, strict=True)):
@@ -74,7 +74,8 @@ class _Linears(torch.autograd.Function):
                 grads[place] = fastest_product(grad.T, x, weight.dtype) if ctx.is_native else _wide(grad.T, x)
             if ctx.needs_input_grad[0]:
                 grad_x = _product(grad, weight, ctx.is_native, onto=grad_x)
-        if low is not None:
+        if adapters:
+            low, down, *ups = adapters
             grad_low = torch.empty_like(low)
             for grad, up, part in zip(grad_outs, ups, grad_low.chunk(count, 1), strict=True):
                 torch.mm(grad, up, out=part)

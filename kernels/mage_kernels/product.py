@@ -17,7 +17,7 @@ def fastest_product(
     left: Tensor, right: Tensor, dtype: torch.dtype, *, out: Tensor | None = None, accumulate: bool = False
 ) -> Tensor:
     """As `product`, or by torch in fp32."""
-    if _rounds(dtype) or beats_torch(right):
+    if (_rounds(dtype) and packing_pays()) or beats_torch(right):
         return product(left, right, dtype, out=out, accumulate=accumulate)
     if out is not None and accumulate:
         return out.addmm_(left, right.float())
@@ -61,6 +61,8 @@ def wide_product(
     left: Tensor, right: Tensor, *, out: Tensor, accumulate: bool = False, scale: float = 1.0
 ) -> None:
     """Into fp32, with no rounding to 16 bits on the way. Only CUDA has a product that does so itself."""
+    if left.dtype != right.dtype:  # on any device, so that a CPU's tests find what CUDA would refuse
+        raise TypeError(f"a product needs sides of one type, got {left.dtype} and {right.dtype}")
     if left.is_cuda and left.dtype != out.dtype:
         torch.addmm(out, left, right, out_dtype=out.dtype, beta=int(accumulate), alpha=scale, out=out)
     else:

@@ -8,6 +8,7 @@ import torch
 
 from mage_kernels import cuda, native
 from mage_kernels.backend import BY_BACKEND, Backend, Kernels, Library
+from mage_kernels.packed_linear import packing_pays
 from mage_kernels.self_check import CHECKS, CheckResult, Workload, check_kernel
 
 _EXTRA_MODULES = {"flash-attn": "flash_attn", "xformers": "xformers.ops.fmha"}
@@ -75,18 +76,23 @@ def describe(kernels: Kernels, device: torch.device) -> str:
 
 
 def serves(operation: str, backend: str, workload: Workload) -> bool:
-    """The portable build knows no bf16 instructions, such as Arm's. Where there are some, torch uses them."""
+    """A portable or one-threaded build is no match for torch on bf16 instructions, such as Arm's."""
     if (operation, backend) != ("layers", "native") or workload.dtype == torch.float32:
         return True
-    return native.instruction_set() != "portable" or not _torch_has_bf16_instructions()
+    return packing_pays() or not _torch_has_bf16_instructions()
 
 
 def bf16_instructions() -> str | None:
     """Those that a run in bf16 would use on this processor."""
-    if native.instruction_set() == "portable":
+    if not packing_pays():
         return "oneDNN" if _torch_has_bf16_instructions() else None
     names = {native.Arithmetic.AMX: "AMX", native.Arithmetic.AVX512_BF16: "AVX-512 BF16"}
     return names.get(native.bf16_arithmetic())
+
+
+def lacks_bf16_build() -> bool:
+    has_them = native.instruction_set() == "avx512" and torch.cpu._is_avx512_bf16_supported()
+    return has_them and not hasattr(native.module(), "rounded_product")
 
 
 def _torch_has_bf16_instructions() -> bool:

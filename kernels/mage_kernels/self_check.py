@@ -169,22 +169,23 @@ def _layers(inputs: _Inputs, backend: Backend) -> Iterator[Tensor]:
         weight = leaf(width, dtype=wide).requires_grad_(is_trained)
         outs = add_norm(residual, update, weight, 0.1, narrow, backend)
         yield from with_gradients(outs, residual, update, weight)
-    for shape, is_trained in product(inputs.attention(), (None, False, True)):  # None: no norms
+    for shape, trains_norms in product(inputs.attention(), (None, False, True)):  # None: no norms
         dim = shape.key_dim - shape.key_dim % 2
         query, key = leaf(3, shape.heads, dim), leaf(3, shape.key_heads, dim)
-        scales = [leaf(dim, dtype=wide).requires_grad_(bool(is_trained)) for _ in range(2)]
-        norms = None if is_trained is None else (scales[0], scales[1], 0.1)
-        outs = norm_rotate(query, key, norms, *inputs.normal(2, 3, dim).to(wide).unbind(), backend)
+        scales = [leaf(dim, dtype=wide).requires_grad_(bool(trains_norms)) for _ in range(2)]
+        norms = None if trains_norms is None else (scales[0], scales[1], 0.1)
+        cos, sin = inputs.normal(2, 3, dim).to(wide)
+        outs = norm_rotate(query, key, norms, cos, sin, backend)
         yield from with_gradients(outs, query, key, *scales)
     for is_gelu in (False, True):
         both = leaf(3, 2 * 1040)
-        yield from with_gradients([gated(*both.chunk(2, 1), is_gelu, backend)], both)
+        yield from with_gradients([gated(both[:, :1040], both[:, 1040:], is_gelu, backend)], both)
     for rank in (0, 4):
         x, weights = leaf(150, 139), [leaf(outputs, 139, dtype=inputs.dtype) for outputs in (135, 40)]
         downs = [leaf(rank, 139, dtype=wide) for _ in weights if rank]
         ups = [leaf(len(weight), rank, dtype=wide) for weight in weights if rank]
-        outs = linears(x, weights, Adapters(downs, ups, 0.5), backend)
-        yield from with_gradients(outs, x, *weights, *downs, *ups)
+        projected = linears(x, weights, Adapters(downs, ups, 0.5), backend)
+        yield from with_gradients(projected, x, *weights, *downs, *ups)
     x, weight = x.detach(), weights[0].detach()
     yield PackedWeight(weight).linear(x) if backend == "native" else x @ weight.T
 

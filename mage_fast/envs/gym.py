@@ -26,7 +26,7 @@ _MAX_DRAWS = 200  # one draw in five is a test task
 _GEM_MAX_TURNS = 100  # no GEM game allows more
 # These draw from sets, so each process would make its own task from a seed.
 _NEED_HASH_SEED = ("rg:isomorphic_strings", "rg:polynomial_multiplication", "rg:ransom_note")
-_importing = threading.Lock()  # a user's file must run once
+_importing = threading.RLock()  # a user's file must run once, and one thread at a time may swap generators
 
 
 class _OwnRandomness:
@@ -115,7 +115,7 @@ class Gym:
 
     def _create(self, make: Callable[[], Any]) -> None:
         self._randomness = _OwnRandomness(0)  # what a constructor draws must be the same in every trial
-        with self._randomness:
+        with _importing, self._randomness:
             self._env = make()
         try:
             inspect.signature(self._env.reset).bind(seed=0)

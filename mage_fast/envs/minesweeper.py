@@ -14,7 +14,7 @@ _ROW_AND_COLUMN = re.compile(r"\(?\s*([0-9]{1,9})[\s,]+([0-9]{1,9})\s*\)?")
 
 
 class MineSweeper:
-    thread_safe = True
+    thread_safe = property(lambda self: type(self) is MineSweeper)  # a subclass must say so itself
     no_action_reward = INVALID_REWARD  # or waiting would beat risking a mine
 
     def __init__(self, size: int = 6, mines: int = 3) -> None:

@@ -41,7 +41,7 @@ _POPULATION = ",".join(["mcts-100:8", *(f"list-{order}" for order in _ORDERS), "
 
 class TicTacToe:
     max_turns = 8
-    thread_safe = True
+    thread_safe = property(lambda self: type(self) is TicTacToe)  # a subclass must say so itself
     timeout_reward = -WIN_REWARD  # or stalling would beat losing
     rules = (
         "Tic-tac-toe. You are X and they are O. Three in a row, column or diagonal wins. "

@@ -231,8 +231,8 @@ class Job:
         inputs = size * (layer.linear_inputs - model.queries * (size == self._attention_itemsize))
         if size == FP32 and layer.is_llama_style:
             inputs -= size * layer.shared_inputs
-        if is_fused and (self.on_gpu or self.itemsize < FP32 or model.width >= LEAST_WIDTH):
-            inputs = 0  # the backward pass makes them again
+        if is_fused and (not self._packs or self.itemsize < FP32 or model.width >= LEAST_WIDTH):
+            inputs = 0 if self._packs else size * 2 * model.width  # the backward pass makes the others again
         adapters = size * self.lora_rank * len(model.linear_layers) / model.depth
         mlp = size * (layer.inner if is_fused else layer.in_mlp)
         return norms + attention + inputs + adapters + mlp + FP32 * layer.in_experts
@@ -240,10 +240,12 @@ class Job:
     def _pass(self, tokens: int, recomputed: int) -> float:
         model, size, stream = self.model, self._activation_itemsize, FP32 * self.model.width
         layers = tokens * (recomputed * stream + (model.depth - recomputed) * self._kept_by_layer)
+        if self.lora_rank:  # the adapters, in the activations' type
+            layers += self._trained_bytes * size / FP32 * (1 - recomputed / model.depth)
         head_gradient = FP32 * self._columns * model.width * self._trains_all
 
         if self.kernels == "reference":
-            logits = (tokens * 7 + model.width * (size < FP32)) * self._columns * FP32
+            logits = tokens * self._columns * 7 * FP32
         else:
             logits = min(tokens, CHUNK_ROWS["cuda" if self.on_gpu else "cpu"]) * self._columns * FP32
         whole_head = FP32 * self._head * self._trains_all

@@ -16,7 +16,7 @@ from mage_fast.settings.resolved import ModelSettings
 from mage_kernels.attention import AttentionShape, Scoring
 from mage_kernels.head import Targets
 from mage_kernels.product import LEAST_WIDTH
-from mage_kernels.selection import bf16_instructions, choose_kernels
+from mage_kernels.selection import bf16_instructions, choose_kernels, lacks_bf16_build
 from mage_kernels.self_check import Workload
 from mage_kernels.tree_layout import TreeLayout
 
@@ -73,6 +73,8 @@ def speed_notes(policy: Policy) -> Iterator[str]:
     if kernels.layers != "reference" and not any(map(is_llama_style, policy.layers)):
         families = ", ".join(FUSED_FAMILIES)
         yield f"layers run in transformers' own, slower steps: only the usual ones of {families} are fused"
+    if kernels.layers == "native" and kernels.dtype != torch.float32 and lacks_bf16_build():
+        yield "the compiler did not know this processor's bf16 instructions: reinstall with GCC 11 or later"
     if (
         is_wide
         and kernels.layers == "native"

@@ -67,7 +67,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 def memory_for(purpose: str, remedy: str) -> Iterator[None]:
     try:
         yield
-    except RuntimeError as error:
+    except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):
             raise
         raise UsageError(f"out of memory for {purpose}: {remedy}") from error

@@ -111,7 +111,10 @@ class LlamaLayer:
     ) -> tuple[Tensor, Sequence[Tensor]]:
         weight, again = norm.weight, partial(rms_norm, epsilon=norm.epsilon, backend=self.backend)
         residual, normed = add_norm(residual, update, weight, norm.epsilon, self.dtype, self.backend)
-        return residual, products(normed, Remake(again, (residual, weight)))
+        # On a GPU the result is in 16 bits, and too small to be worth another launch.
+        return residual, products(
+            normed, Remake(again, (residual, weight)) if self.backend == "native" else None
+        )
 
     def _turned(self, projected: Sequence[Tensor], angles: Angles) -> tuple[Tensor, Tensor, Tensor]:
         parts, (cos, sin) = self.parts, angles
@@ -119,10 +122,9 @@ class LlamaLayer:
         query, key, value = heads if len(heads) == 3 else heads[0].split_with_sizes(parts.heads, 1)
         if value.requires_grad:  # attention keeps it, and with it all that it is a part of
             value = value.contiguous()
-        norms = parts.head_norms and (
-            *(norm.weight for norm in parts.head_norms),
-            parts.head_norms[0].epsilon,
-        )
+        norms = None
+        if parts.head_norms:
+            norms = parts.head_norms[0].weight, parts.head_norms[1].weight, parts.head_norms[0].epsilon
         return *norm_rotate(query, key, norms, cos[0], sin[0], self.backend), value
 
     def _finished(self, update: Tensor, norm: RmsNorm | None) -> Tensor:

@@ -1,7 +1,7 @@
 """The attention of one forward pass of the sampler, which goes through the cache's layers in order."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from torch import Tensor
 
@@ -10,7 +10,8 @@ from mage_kernels.backend import Backend
 from mage_kernels.paged_attention import PageTables, paged_attention, write_pages
 
 
-class CachedAttention(NamedTuple):
+@dataclass(frozen=True)
+class CachedAttention:
     layers: Iterator[tuple[Tensor, Tensor]]  # the key pages and value pages of those that are left
     pages: Tensor  # of the new tokens
     tables: PageTables

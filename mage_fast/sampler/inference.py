@@ -66,7 +66,10 @@ class InferenceModel:
         hidden = self.cache.hidden[upload(pages, self.cache.device)].to(self._kernels.head_dtype)
         columns, allowed = (None, None) if choices is None else (choices.tokens, choices.allowed)
         head = self._policy.head_over(columns, sampling.temperature or 1.0)
-        logits = self._copy.logits(hidden) if choices is None else head.logits(hidden)
+        if self._kernels.head == "reference":  # which rounds them to its precision
+            logits = head.logits(hidden)
+        else:
+            logits = self._copy.logits(hidden) if choices is None else head.wide_logits(hidden)
         top_k = 1 if sampling.temperature == 0 else sampling.top_k
         if top_k or sampling.top_p < 1:
             logits = logits if allowed is None else logits.masked_fill(~allowed, -torch.inf)

@@ -28,7 +28,7 @@ class InferenceCopy:
     def __init__(self, policy: Policy) -> None:
         head, kernels = policy.head_over(None, temperature=1.0), policy.kernels
         self.decoder = policy.decoder
-        self.logits: Callable[[Tensor], Tensor] = head.logits  # over the whole vocabulary, in fp32
+        self.logits: Callable[[Tensor], Tensor] = head.wide_logits  # over the whole vocabulary, in fp32
         self._stand_ins: list[PackedLinear | CastHead | FusedLayer | JoinedLayer] = []
         if kernels.layers == "native" and (packing_pays() or kernels.dtype != torch.float32):
             self._replace(policy, partial(_packed, kernels=kernels))
@@ -37,7 +37,7 @@ class InferenceCopy:
             return
         if kernels.layers == "triton":
             self._replace(policy, partial(_joined, kernels=kernels))
-        if kernels.dtype != torch.float32:
+        if kernels.head != "reference" and kernels.dtype != torch.float32:
             self.logits = cast = CastHead(policy.head.weight, head.bias, kernels.head_dtype, len(head.weight))
             self._stand_ins.append(cast)
 

@@ -71,8 +71,8 @@ class JoinedLayer(nn.Module):
         attend: Attend,
         **__: Any,
     ) -> Tensor | tuple[Tensor, Tensor]:
-        given = hidden if isinstance(hidden, tuple) else (hidden[0], None)
-        residual, update = self._layer.run(*given, position_embeddings, attend)
+        residual, earlier = hidden if isinstance(hidden, tuple) else (hidden[0], None)
+        residual, update = self._layer.run(residual, earlier, position_embeddings, attend)
         return (residual, update) if self.hands_on_update else (residual + update)[None]
 
 

@@ -43,7 +43,7 @@ class OptimiserState:
         if self._offload == "in the rollout":
             try:
                 self._on_device = {name: self._fetched(name) for name in self._weights}
-            except RuntimeError as error:
+            except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise
                 say_aside("warning: out of memory for the optimiser's state, which now stays offloaded")

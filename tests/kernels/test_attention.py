@@ -10,11 +10,13 @@ from kernel_inputs import (
     output_and_gradients,
     random_depths,
     random_heads,
+    relative_error,
     scorings,
     untouched_floats,
 )
 from mage_kernels.attention import Scoring
 from mage_kernels.paged_attention import PageTables, paged_attention
+from mage_kernels.self_check import TOLERANCES
 from mage_kernels.tree_attention import tree_attention
 from mage_kernels.tree_layout import TreeLayout
 
@@ -142,3 +144,24 @@ def test_pages_beyond_two_to_the_31():
     actual = paged_attention(query, *pools, PageTables.build([far, far], [1, 2]), Scoring(0.1), "native")
     near = PageTables.build([[0, 1, 2]] * 2, [1, 2])
     torch.testing.assert_close(actual, paged_attention(query, key, value, near, Scoring(0.1), "reference"))
+
+
+@pytest.mark.parametrize("shape", [(9, 3, 64, 64), (8, 2, 128, 128), (5, 1, 96, 32), (2, 2, 21, 7)])
+@pytest.mark.parametrize("scoring", [Scoring(0.1), Scoring(0.1, 2.0, 70)], ids=str)
+def test_keys_and_values_in_bf16(shape, scoring):
+    """Only the tree's products on AMX round anything else."""
+    query, *others = random_heads(190, 190, shape)
+    key, value = (each.bfloat16() for each in others)
+    for counts in ([1] * 8, [1, 70]):
+        pages = [[*range(100), *range(100 + own, 190, 8)] for own in range(len(counts))]
+        tables, asking = PageTables.build(pages, counts), query[: sum(counts)]
+        exact = paged_attention(asking.double(), key.double(), value.double(), tables, scoring, "reference")
+        assert relative_error(paged_attention(asking, key, value, tables, scoring, "native"), exact) < 1e-5
+
+    layout, upstream = TreeLayout.from_depths([*range(150), *range(80, 120)]), torch.randn(190, *shape[::3])
+    ours = output_and_gradients([query, key, value], layout, scoring, "native", upstream)
+    wide = [each.double() for each in (query, key, value)]
+    for actual, exact in zip(
+        ours, output_and_gradients(wide, layout, scoring, "reference", upstream), strict=True
+    ):
+        assert relative_error(actual, exact) < TOLERANCES[torch.bfloat16]

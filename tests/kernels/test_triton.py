@@ -18,6 +18,7 @@ from kernel_inputs import (
     scorings,
     untouched_floats,
 )
+from mage_fast.sampler.inference_copy import CastHead
 from mage_kernels.attention import Scoring
 from mage_kernels.gpu.page_tiles import Tiles
 from mage_kernels.head import Head, Objective, Targets, fused, head_loss, token_logprobs
@@ -199,11 +200,13 @@ def test_pages_beyond_two_to_the_31():
 def row_kernel(logits, transform, targets, objective):
     """Returns logp, entropy, KL, loss and the logits' gradient."""
     rows, columns = logits.shape
-    padded = logits.new_full((rows, columns + -columns % 16), torch.nan)[:, :columns].copy_(logits)
+    padded = torch.full((rows, columns + -columns % 16), torch.nan, device=DEVICE)[:, :columns].copy_(logits)
     results = torch.zeros(4, len(targets.row), device=DEVICE)
     entry_start = torch.searchsorted(targets.row, torch.arange(rows + 1, device=DEVICE))
-    gpu_head.head_rows(padded, transform, entry_start, targets.column, objective, results)
-    return *results[:3], results[3].sum(), padded
+    gradient = gpu_head.head_rows(
+        padded, transform, entry_start, targets.column, objective, results, logits.dtype
+    )
+    return *results[:3], results[3].sum(), gradient
 
 
 @dtypes
@@ -294,6 +297,16 @@ def test_logprobs_carry_any_upstream_gradient_across_chunks(monkeypatch):
         assert relative_error(actual, expected) < 1e-5
 
 
+def test_logits_are_not_rounded_to_16_bits():
+    hidden, weight = torch.ones(1, 2, device=DEVICE).half(), torch.zeros(19, 2, device=DEVICE)
+    weight[[0, 18]] = torch.tensor([[2048, 0.25], [2048, 0.75]], device=DEVICE)  # in both parts
+    targets = Targets(*torch.zeros(2, 1, dtype=torch.int64, device=DEVICE))
+    head, expected = Head(weight, None, LogitTransform()), -math.log(1 + math.exp(0.5))
+    assert token_logprobs(hidden, head, targets, "triton").item() == pytest.approx(expected)
+    for logits in (head.wide_logits(hidden), CastHead(weight, None, torch.float16, 19)(hidden)):
+        assert logits.log_softmax(1)[0, 0].item() == pytest.approx(expected)
+
+
 def test_a_small_kl_is_not_lost_in_rounding():
     _, _, kl, *_ = one_entry(torch.zeros(2), ref_logp=math.log(0.5) + 1e-3)
     assert kl.item() == pytest.approx(math.expm1(1e-3) - 1e-3, rel=1e-3)
@@ -314,13 +327,16 @@ def test_the_weights_gradient_is_summed_in_fp32(monkeypatch, dtype):
 @pytest.mark.gpu
 def test_logits_beyond_two_to_the_31():
     rows, columns = 2**31 // 131_072 + 2, 131_072
-    logits = torch.zeros(rows, columns, dtype=torch.bfloat16, device=DEVICE)
+    logits = torch.zeros(rows, columns, device=DEVICE)
     logits[-1].normal_()
     last, ones = logits[-1].double(), torch.ones(rows, device=DEVICE)
     results, starts = torch.zeros(4, rows, device=DEVICE), torch.arange(rows + 1, device=DEVICE)
-    gpu_head.head_rows(logits, LogitTransform(), starts, ones.long(), Objective(ones, 0 * ones), results)
+    objective = Objective(ones, 0 * ones)
+    gradient = gpu_head.head_rows(
+        logits, LogitTransform(), starts, ones.long(), objective, results, torch.bfloat16
+    )
     assert results[0, -1].item() == pytest.approx(last.log_softmax(0)[1].item(), abs=1e-4)
-    torch.testing.assert_close(logits[-1, 2:].double(), last.softmax(0)[2:], rtol=1e-2, atol=0)
+    torch.testing.assert_close(gradient[-1, 2:].double(), last.softmax(0)[2:], rtol=1e-2, atol=0)
 
 
 @pytest.mark.gpu

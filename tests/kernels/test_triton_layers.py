@@ -14,6 +14,8 @@ from kernel_inputs import DEVICE, ON_GPU_IF_ANY, relative_error
 from mage_fast.model import llama_layer
 from mage_fast.model.check import checked_policy
 from mage_fast.model.lora import add_adapters
+from mage_fast.model.precision import hold_in
+from mage_fast.records import CreditedRow
 from mage_fast.sampler.joined_layer import JoinedLayer
 from mage_fast.update.learner import Learner
 from mage_kernels.attention import AttentionShape, Scoring
@@ -22,6 +24,7 @@ from mage_kernels.layer_steps import add_norm, gated, norm_rotate
 from mage_kernels.logits import LogitTransform
 from mage_kernels.sampling import sample
 from mage_kernels.self_check import Workload, check_kernel
+from resolving import row_with
 from small_models import VOCABULARY, small_model
 
 pytest.importorskip("triton")
@@ -133,6 +136,23 @@ def test_a_fused_model_has_the_flat_gradient_and_its_sampler_follows_each_step(f
     for ours, its in pairs:
         its.data.copy_(ours.data)
     assert_matches_flat(play(sampler, [1]), original)
+
+
+@pytest.mark.parametrize(("family", "lora_rank"), [("gemma3_text", 0), ("phi3", 3)])
+def test_in_16_bits_every_product_has_sides_of_one_type(family, lora_rank):
+    """CUDA refuses any other, and so does `wide_product` on a CPU."""
+    policy, original, _ = models(family, lora_rank)
+    policy.kernels = policy.kernels._replace(dtype=DTYPES[-1])
+    hold_in(policy, {weight for name, weight in policy.named_parameters() if is_product(name)}, DTYPES[-1])
+    rows = [CreditedRow(row_with(prompt_ids=(1, 2, 3)), 0, advantage=1.0)]
+    Learner(policy, replace(UPDATE, lora_rank=lora_rank)).backward(rows, iteration=1)
+    flat_loss(original, rows, UPDATE).backward()
+    pairs = zip(policy.parameters(), original.parameters(), strict=True)
+    assert all(relative_error(ours.grad.cpu(), its.grad) < 0.1 for ours, its in pairs if its.requires_grad)
+
+
+def is_product(name):
+    return name.endswith(("_proj.weight", "base_layer.weight"))
 
 
 def test_a_layer_that_differs_from_its_fused_form_stays_as_it_is():

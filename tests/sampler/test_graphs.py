@@ -13,7 +13,7 @@ from kernel_inputs import DEVICE, ON_GPU_IF_ANY
 from mage_fast.base.errors import UsageError
 from mage_fast.records import Request, Sampling
 from mage_fast.rollout.engine import run_trials
-from mage_fast.sampler import batching, graphs, inference, mirror
+from mage_fast.sampler import batching, cached_attention, graphs, inference, mirror
 from mage_fast.sampler.batching import Sampler
 from mage_fast.sampler.graphs import CudaRecorder
 from mage_kernels import paged_attention
@@ -55,9 +55,9 @@ class Tape(TorchDispatchMode):
 
 class TapeRecorder:
     def capture(self, work):
-        tape, attend = Tape(), inference.paged_attention
+        tape, attend = Tape(), cached_attention.paged_attention
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(inference, "paged_attention", lambda *given: tape.record(attend, *given))
+            patch.setattr(cached_attention, "paged_attention", lambda *given: tape.record(attend, *given))
             with tape:
                 work()
         return tape.replay
@@ -86,9 +86,9 @@ class Counting:
 def _tiles_on_any_device(monkeypatch):
     monkeypatch.setattr(page_tiles, "_WORTH_SHARING", 4)  # these contexts are short
     if DEVICE.type == "cpu":  # the interpreter would take minutes, and a tape cannot see into it
-        write = inference.write_pages
-        monkeypatch.setattr(inference, "write_pages", lambda *given: write(*given[:-1], "reference"))
-        monkeypatch.setattr(inference, "paged_attention", attend_by_tiles)
+        write = cached_attention.write_pages
+        monkeypatch.setattr(cached_attention, "write_pages", lambda *given: write(*given[:-1], "reference"))
+        monkeypatch.setattr(cached_attention, "paged_attention", attend_by_tiles)
 
 
 def models(family="llama", **options):
@@ -261,9 +261,9 @@ def test_a_step_that_runs_out_of_memory_is_made_again_with_a_smaller_cache(faili
             raise torch.OutOfMemoryError("CUDA out of memory")
         return usual(*inputs)
 
-    policy, calls, usual = models()[0], count(), inference.paged_attention
+    policy, calls, usual = models()[0], count(), cached_attention.paged_attention
     expected, sampler = play(new_sampler(policy), range(6)), new_sampler(policy)
-    monkeypatch.setattr(inference, "paged_attention", attend)
+    monkeypatch.setattr(cached_attention, "paged_attention", attend)
     if len(failing) > 3:
         with pytest.raises(
             UsageError, match="out of memory for a step of the sampler, even with the smallest"

@@ -15,6 +15,7 @@ from mage_fast.rollout.engine import run_trials
 from mage_fast.sampler import batching
 from mage_fast.sampler.batching import Sampler
 from mage_fast.sampler.fused_layer import FusedLayer
+from mage_fast.sampler.pages import PageTree, empty_table
 from mage_kernels.packed_linear import packing_pays
 from resolving import row_with
 from small_models import FEATURES, VOCABULARY, flat_logprobs, policy_and_original
@@ -185,3 +186,12 @@ def test_a_known_layer_that_behaves_otherwise_is_left_as_it_is(monkeypatch):
         assert_matches_flat(play(new_sampler(policy), range(3)), original)
     with pytest.warns(UserWarning, match="LlamaDecoderLayer differs"):
         assert_same_gradient(policy, original, random_rows(original, 0), UPDATE)
+
+
+def test_sequences_that_decode_together_get_runs_of_pages_and_all_pages_can_be_used():
+    pages, tables = PageTree(200), [empty_table() for _ in range(4)]
+    for _ in range(50):
+        for token, table in enumerate(tables):
+            pages.extend(table, (token,))
+    assert [list(table[:32]) for table in tables] == [[*range(32 * n, 32 * n + 32)] for n in range(4)]
+    assert (pages.vacant, sorted(page for table in tables for page in table)) == (0, [*range(200)])

@@ -8,9 +8,16 @@ import torch
 from conversations import new_sampler, play
 from flat_rows import UPDATE, assert_same_gradient, random_rows
 from kernel_inputs import DEVICE, ON_GPU_IF_ANY
+from mage_fast.model import check
+from mage_fast.model.check import checked_policy
 from mage_fast.model.device import OutOfMemory
+from mage_fast.model.lora import add_adapters
+from mage_fast.model.precision import hold_in, narrow_weights
+from mage_fast.records import CreditedRow
 from mage_fast.update.learner import Learner
-from small_models import FEATURES, flat_logprobs, of_tokens, policy_and_original
+from mage_kernels.backend import BY_BACKEND
+from resolving import row_with
+from small_models import FEATURES, VOCABULARY, flat_logprobs, of_tokens, policy_and_original, small_model
 
 pytestmark = ON_GPU_IF_ANY
 TRITON_DTYPE = torch.bfloat16 if DEVICE.type == "cuda" else torch.float16
@@ -19,8 +26,10 @@ INTERPRETED = [] if DEVICE.type == "cuda" else [pytest.mark.slow]
 CASES = [
     *((family, "reference", torch.bfloat16) for family in DENSE),
     *((family, "native", torch.bfloat16) for family in DENSE if DEVICE.type == "cpu"),
-    ("qwen3", "triton", TRITON_DTYPE),
-    *(pytest.param(family, "triton", TRITON_DTYPE, marks=INTERPRETED) for family in ("gemma2", "phi")),
+    *(
+        pytest.param(family, "triton", TRITON_DTYPE, marks=INTERPRETED)
+        for family in ("qwen3", "gemma2", "phi")
+    ),
 ]
 
 
@@ -41,7 +50,8 @@ def on_policy(credited, model):
 @pytest.mark.parametrize("recompute", [False, True])
 def test_gradients_are_those_of_fp32_within_rounding(family, backend, dtype, recompute):
     policy, original = models(family, backend, dtype)
-    rows = [on_policy(row, original) for row in random_rows(original, 0)]
+    few = {"count": 3} if backend == "triton" and INTERPRETED else {}
+    rows = [on_policy(row, original) for row in random_rows(original, 0, **few)]
     config = replace(UPDATE, gradient_checkpointing=recompute)
     stats = assert_same_gradient(policy, original, rows, config, tolerance=16 * torch.finfo(dtype).eps)
     assert stats.logprob_gap > 1e-5, "it ran in fp32"
@@ -60,6 +70,49 @@ def test_the_sampler_follows_the_weights_within_rounding(family, backend, dtype)
     for request, reply in play(sampler, [0]):
         exact = of_tokens(flat_logprobs(original, request.prompt, reply.ids, reply.allowed), reply.ids)
         assert reply.logprobs == pytest.approx(exact.tolist(), abs=16 * torch.finfo(dtype).eps)
+
+
+@pytest.mark.skipif(DEVICE.type != "cpu", reason="the C++ kernels")
+@pytest.mark.parametrize(
+    ("family", "lora_rank"), [("qwen2", 3), ("phi3", 3), ("gpt2", 3), ("gemma3_text", 0)]
+)
+def test_on_a_cpu_both_halves_agree_in_bf16_and_follow_adapters_and_norms(family, lora_rank):
+    model = small_model(family).eval()
+    if lora_rank:
+        add_adapters(model, lora_rank, seed=0)
+    hold_in(model, narrow_weights(model, not lora_rank, False), torch.bfloat16)
+    policy = checked_policy(model, VOCABULARY, 256)
+    policy.kernels = BY_BACKEND["native"]._replace(dtype=torch.bfloat16)
+    sampler, learner = (
+        new_sampler(policy),
+        Learner(policy, replace(UPDATE, lora_rank=lora_rank, temperature=1.0)),
+    )
+    before = play(sampler, [0])
+    for name, weight in policy.named_parameters():
+        if "lora_B" in name or (not lora_rank and "norm" in name):
+            weight.data.normal_(std=0.01)
+    sampler.weights_changed()
+    assert play(sampler, [0]) != before
+    rows = [
+        row_with(
+            prompt_ids=ask.prompt, reply_ids=reply.ids, logprobs=reply.logprobs, allowed_ids=reply.allowed
+        )
+        for ask, reply in play(sampler, range(4))
+    ]
+    assert learner.backward([CreditedRow(row, 0, advantage=1.0) for row in rows], 1).logprob_gap < 0.02
+
+
+@pytest.mark.skipif(DEVICE.type != "cpu", reason="the C++ kernels")
+@pytest.mark.parametrize("instructions", ["AMX", None])
+def test_a_run_is_told_what_would_be_faster(instructions, monkeypatch):
+    monkeypatch.setattr(check, "bf16_instructions", lambda: instructions)
+
+    def notes(family, **options):
+        return " ".join(check.speed_notes(policy_and_original(family, "native", **options)[0]))
+
+    assert ("--precision bf16 would be faster" in notes("llama", hidden_size=128)) == bool(instructions)
+    assert notes("llama") == notes("granite", hidden_size=128, dtype=torch.bfloat16) == ""
+    assert "transformers' own, slower steps" in notes("gpt2")
 
 
 def test_a_mixture_of_experts_trains_in_bf16():

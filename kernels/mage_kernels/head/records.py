@@ -18,15 +18,19 @@ LOG_RATIO_LIMIT = 20.0  # beyond every bound on the ratio, so it changes nothing
 
 
 class Head(NamedTuple):
-    """The product takes the type of the hidden states, and gives fp32. The weights may be wider."""
+    """The product takes the type of the hidden states. The weights, and their gradients, may be wider."""
 
     weight: Tensor  # [columns, hidden]
     bias: Tensor | None
     transform: LogitTransform
 
     def logits(self, hidden: Tensor) -> Tensor:
-        logits = widened(hidden) @ widened(self.weight.to(hidden.dtype)).T
-        return logits if self.bias is None else (logits + self.bias).to(logits.dtype)
+        logits = hidden @ self.weight.to(hidden.dtype).T
+        return logits if self.bias is None else (logits + self.bias).to(hidden.dtype)
+
+    def wide_logits(self, hidden: Tensor) -> Tensor:
+        """In fp32, as the kernels make them."""
+        return self._replace(weight=self.weight.to(hidden.dtype)).logits(widened(hidden))
 
 
 @dataclass(frozen=True)
