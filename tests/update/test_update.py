@@ -3,6 +3,7 @@ import math
 import random
 from dataclasses import replace
 from itertools import chain
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -123,9 +124,11 @@ def test_steps_take_whole_groups_and_the_rate_decays(monkeypatch):
 @given(
     sequences=st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=12).map(tuple), min_size=1),
     budget=st.integers(1, 40),
+    worth=st.sampled_from([1, 256]),
 )
-def test_trees_cover_every_sequence_within_the_budget(sequences, budget):
-    trees = list(split_into_trees(sequences, budget))
+def test_trees_cover_every_sequence_within_the_budget(sequences, budget, worth):
+    with patch("mage_fast.update.tree._WORTH_STOPPING_EARLY", worth):
+        trees = list(split_into_trees(sequences, budget))
     assert sorted(sequence for tree in trees for sequence in tree.paths) == sorted(set(sequences))
     for tree in trees:
         assert len(tree.tokens) <= budget or tree.depths == [*range(len(tree.tokens))]
@@ -134,6 +137,11 @@ def test_trees_cover_every_sequence_within_the_budget(sequences, budget):
         for sequence, path in tree.paths.items():
             nodes = path[: len(sequence)]
             assert [(tree.depths[node], tree.tokens[node]) for node in nodes] == [*enumerate(sequence)]
+
+
+def test_a_tree_stops_between_trials_rather_than_repeat_a_long_path():
+    rows = [(0,) * 100 + (trial,) * 900 + (reply,) * 500 for trial in (1, 2, 3) for reply in (4, 5, 6)]
+    assert [len(tree.tokens) for tree in split_into_trees(rows, 4096)] == [2500] * 3
 
 
 def test_a_tree_is_shared_out_evenly_by_tokens():
