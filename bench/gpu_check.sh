@@ -10,7 +10,7 @@ mode=--full
 case ${1:-} in tests | --smoke) mode=$1 && shift ;; esac
 out=${1:-$(mktemp -d)}
 mkdir -p "$out"
-export HF_HUB_OFFLINE=1 OMP_NUM_THREADS=${OMP_NUM_THREADS:-2}
+export PYTEST_ADDOPTS= HF_HUB_OFFLINE=1 OMP_NUM_THREADS=${OMP_NUM_THREADS:-2}
 
 # stage NAME DEADLINE COMMAND...: the deadline counts seconds from the start of this script.
 stage() {

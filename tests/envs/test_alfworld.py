@@ -248,9 +248,9 @@ def test_instances_do_not_disturb_each_other_and_leave_their_engine_to_the_next(
     steps += follow_the_expert(first)
     assert follow_the_expert(second) == steps
 
-    first.close()
-    first.close()
-    del second  # never closed
+    second.close()  # TextWorld's parser holds on to the last one that loaded a game
+    second.close()
+    del first  # never closed
     gc.collect()
     monkeypatch.setattr(engine.Engine, "_load", lambda *_: pytest.fail("the game was loaded again"))
     third, fourth = AlfWorld(), AlfWorld()

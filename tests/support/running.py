@@ -52,7 +52,7 @@ def ship(template):
 @torch.no_grad()
 def assert_logprobs_are_the_models(out, temperature=1.0):
     # transformers 5.17's default attention leaves out a soft cap.
-    model = AutoModelForCausalLM.from_pretrained(f"{out}/model", attn_implementation="eager")
+    model = AutoModelForCausalLM.from_pretrained(f"{out}/model", attn_implementation="eager", dtype="float32")
     vocabulary = len(AutoTokenizer.from_pretrained(f"{out}/model"))
     for row in rows_of(out):
         if row["by_expert"]:
