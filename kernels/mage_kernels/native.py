@@ -82,9 +82,10 @@ def rows(tensor: Tensor, dtype: torch.dtype = torch.float32) -> tuple[int, ...]:
     return tensor.data_ptr(), *outer, count, width
 
 
-def pool(heads: Tensor, dtype: torch.dtype) -> tuple[int, ...]:
-    """[tokens, heads, dim], in fp32 or bf16."""
-    return *rows(heads, dtype if dtype == torch.bfloat16 else torch.float32), dtype == torch.bfloat16
+def pools(keys: Tensor, values: Tensor) -> list[tuple[int, ...]]:
+    """Each is [tokens, heads, dim]. Both are fp32, or both are bf16."""
+    is_bf16 = keys.dtype == torch.bfloat16
+    return [(*rows(each, torch.bfloat16 if is_bf16 else torch.float32), is_bf16) for each in (keys, values)]
 
 
 def strided(matrix: Tensor) -> tuple[int, ...]:

@@ -103,7 +103,7 @@ class PackedLayer:
                 f"these do not fit a layer of {self._width} with pages of {self._page}: {shapes}"
             )
         tables.check(tokens, pool[0])
-        pools = native.pool(key_pages, key_pages.dtype), native.pool(value_pages, key_pages.dtype)
+        pools = native.pools(key_pages, value_pages)
         matrices = native.rows(residual), native.rows(cos), native.rows(sin)
         native.module().packed_layer(
             *matrices, self._before, *pools, tables.argument, self._scoring, self._after

@@ -106,7 +106,7 @@ def paged_attention(
         return triton_paged_attention(query, key_pages, value_pages, tables, scoring)
     dtype, query = query.dtype, native.with_contiguous_rows(widened(query))
     out = query.new_empty(*query.shape[:2], value_pages.shape[2])
-    pools = native.pool(key_pages, key_pages.dtype), native.pool(value_pages, key_pages.dtype)
+    pools = native.pools(key_pages, value_pages)
     native.module().paged_attention(native.rows(query), *pools, tables.argument, scoring, native.rows(out))
     return out.to(dtype)
 

@@ -108,8 +108,7 @@ def _shared_arguments(
     tokens = len(query)
     return (
         native.rows(query),
-        native.pool(key, key.dtype),
-        native.pool(value, key.dtype),
+        *native.pools(key, value),
         native.arithmetic_for(key.dtype) == native.Arithmetic.AMX,
         tokens,
         *(native.vector(part, torch.int32, tokens) for part in layout.tensors),

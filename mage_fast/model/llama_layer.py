@@ -36,9 +36,8 @@ class Probe:
 
     def is_matched_by(self, forward: Callable[..., Tensor], dtype: torch.dtype = torch.float32) -> bool:
         """A later transformers may change what a known layer does."""
-        if (self._result(forward) - self._expected).abs().max() > TOLERANCES[
-            dtype
-        ] * self._expected.abs().max():
+        gap = (self._result(forward) - self._expected).abs().max()
+        if gap > TOLERANCES[dtype] * self._expected.abs().max():
             name = type(self._layer).__name__
             warnings.warn(f"{name} differs from its fused form, so the slower stock one runs", stacklevel=2)
             return False

@@ -191,16 +191,18 @@ def _unit_heads(pointers, present, epsilon, HALF: tl.constexpr):
 
 
 @triton.jit
+def _first_halves(HEADS: tl.constexpr, BLOCK: tl.constexpr, HALF: tl.constexpr, HALF_BLOCK: tl.constexpr):
+    """This program's token, the dimensions of half a head, their places in its heads, and which exist."""
+    head, dim = tl.arange(0, BLOCK)[:, None], tl.arange(0, HALF_BLOCK)[None, :]
+    return tl.program_id(0).to(tl.int64), dim, head * 2 * HALF + dim, (head < HEADS) & (dim < HALF)
+
+
+@triton.jit
 def _turn(
     xs, stride, weights, epsilon, coses, sines, outs,
     HEADS: tl.constexpr, BLOCK: tl.constexpr, HALF: tl.constexpr, HALF_BLOCK: tl.constexpr,
 ):  # fmt: skip
-    token, head, dim = (
-        tl.program_id(0).to(tl.int64),
-        tl.arange(0, BLOCK)[:, None],
-        tl.arange(0, HALF_BLOCK)[None, :],
-    )
-    at, present = head * 2 * HALF + dim, (head < HEADS) & (dim < HALF)
+    token, dim, at, present = _first_halves(HEADS, BLOCK, HALF, HALF_BLOCK)
     if weights is not None:
         first, second, _ = _unit_heads(xs + token * stride + at, present, epsilon, HALF)
         first_weight, second_weight = _halves(weights + dim, dim < HALF, HALF)
@@ -219,12 +221,7 @@ def _turn_back(
     xs, stride, weights, epsilon, coses, sines, grad_outs, grads, grad_weights,
     HEADS: tl.constexpr, BLOCK: tl.constexpr, HALF: tl.constexpr, HALF_BLOCK: tl.constexpr,
 ):  # fmt: skip
-    token, head, dim = (
-        tl.program_id(0).to(tl.int64),
-        tl.arange(0, BLOCK)[:, None],
-        tl.arange(0, HALF_BLOCK)[None, :],
-    )
-    at, present = head * 2 * HALF + dim, (head < HEADS) & (dim < HALF)
+    token, dim, at, present = _first_halves(HEADS, BLOCK, HALF, HALF_BLOCK)
     own, by_dim = token * HEADS * 2 * HALF + at, token * 2 * HALF + dim
     first_out, second_out = _halves(grad_outs + own, present, HALF)
     first_cos, second_cos = _halves(coses + by_dim, dim < HALF, HALF)
