@@ -131,7 +131,9 @@ def test_counts_leave_out_views_and_the_bytes_of_products():
 def test_the_gpu_check_runs_each_stage_at_a_toy_size(tmp_path):
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     script = Path(compare.__file__).with_name("gpu_check.sh")
-    said = subprocess.check_output([script, "--smoke", tmp_path], env=os.environ | {"PATH": path}, text=True)
+    # pytest-benchmark times nothing where it finds the variables of an xdist worker.
+    variables = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
+    said = subprocess.check_output([script, "--smoke", tmp_path], env=variables | {"PATH": path}, text=True)
     assert said.count("MiB planned") == 2
     assert {file.stem for file in tmp_path.glob("*.json")} == {"iteration", "decoding", "paper", "kernels"}
 
