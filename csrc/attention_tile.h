@@ -14,8 +14,8 @@
 namespace mage {
 
 constexpr int64_t kTileLanes = 64;
-// With the queries, a block's scores fit in L1. AMX needs more keys to repay packing the queries.
-constexpr int64_t kKeyBlock = 48, kAmxKeyBlock = 64;
+// With the queries, a block's scores fit in L1. In bf16 it takes more keys to repay packing the queries.
+constexpr int64_t kKeyBlock = 48, kBf16KeyBlock = 64;
 constexpr int64_t kGatherAhead = 12;  // keys lie anywhere, so the hardware cannot guess the next
 
 // Stored at `row`, and seen by the queries whose index is in [first, end).
@@ -29,8 +29,8 @@ struct QueryPlace {
 
 class AttentionTile {
  public:
-  AttentionTile(Heads query, Pool key, Pool value, Scoring scoring, bool on_amx = false)
-      : tiles_(on_amx), key_block_(tiles_.is_on ? kAmxKeyBlock : kKeyBlock),
+  AttentionTile(Heads query, Pool key, Pool value, Scoring scoring, Arithmetic how = kFp32)
+      : bf16_(how), key_block_(bf16_.is_on() ? kBf16KeyBlock : kKeyBlock),
         query_(query), key_(key), value_(value), scoring_(scoring), group_(query.heads / key.heads),
         queries_(query.dim * kTileLanes), keys_(key_block_ * key.dim), values_(key_block_ * value.dim),
         scores_(key_block_ * kTileLanes), totals_(round_up(std::max(key.dim, value.dim), 16) * kTileLanes) {}
@@ -92,9 +92,9 @@ class AttentionTile {
 
   void multiply(int64_t rows, int64_t columns, int64_t depth, Strided a, const float* b, int64_t b_stride, float* c,
                 int64_t c_stride, bool accumulate = false) const {
-    if (!tiles_.is_on) return matmul(rows, columns, depth, a, b, b_stride, c, c_stride, accumulate);
+    if (!bf16_.is_on()) return matmul(rows, columns, depth, a, b, b_stride, c, c_stride, accumulate);
     const Source left{a.data, a.row_stride, a.column_stride, false}, right{b, b_stride, 1, false};
-    tiles_.multiply(left, right, depth, {c, c_stride, rows, columns}, accumulate);
+    bf16_.multiply(left, right, depth, {c, c_stride, rows, columns}, accumulate);
   }
 
   void gather(const Pool& pool, int64_t row, int64_t later, float* target) const {
@@ -147,7 +147,7 @@ class AttentionTile {
     return count;
   }
 
-  const TilesInUse tiles_;
+  const Bf16Unit bf16_;
   const int64_t key_block_;
   const Heads query_;
   const Pool key_, value_;

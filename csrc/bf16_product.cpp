@@ -90,24 +90,31 @@ void multiply_widened(Matrix left, const Pair* packed, Matrix out, bool accumula
 
 constexpr int64_t kTile = kTileLines * kTilePairs;
 
-void dot_pairs(const Pair* strip, int64_t rows, const Pair* panel, int64_t pairs, Sums sums) {
+template <bool Streamed>
+void dot_pairs(const Pair* strip, const Pair* panel, int64_t pairs, Matrix sums, bool accumulate) {
   const Ahead ahead = ahead_of(panel, pairs);
-  in_even_blocks(rows, [&](int64_t first, auto count) {
+  in_even_blocks(sums.rows, [&](int64_t first, auto count) {
     constexpr int kCount = decltype(count)::value;
     __m512 totals[kCount][2] = {};
-    for (int64_t p = 0; p < pairs; ++p) {
-      ahead.fetch(p);
-      const Pair* left = strip + p / kTilePairs * 2 * kTile + first * kTilePairs + p % kTilePairs;
-      const Bits right[2] = {load<Bits>(panel + p * kPanel), load<Bits>(panel + p * kPanel + kLanes)};
+    for (int64_t tile = 0; tile < pairs; tile += kTilePairs) {
+      const Pair* left = strip + tile * kStrip + first * kTilePairs;
+#pragma GCC unroll 2
+      for (int64_t p = tile; p < tile + kTilePairs; ++p, ++left) {
+        if (Streamed) ahead.fetch(p);
+        const Bits right[2] = {load<Bits>(panel + p * kPanel), load<Bits>(panel + p * kPanel + kLanes)};
 #pragma GCC unroll 8
-      for (int i = 0; i < kCount; ++i) {
-        const __m512bh pair = (__m512bh)_mm512_set1_epi32(left[i * kTilePairs]);
-        totals[i][0] = _mm512_dpbf16_ps(totals[i][0], pair, (__m512bh)right[0]);
-        totals[i][1] = _mm512_dpbf16_ps(totals[i][1], pair, (__m512bh)right[1]);
+        for (int i = 0; i < kCount; ++i) {
+          const __m512bh pair = (__m512bh)_mm512_set1_epi32(left[i * kTilePairs]);
+          totals[i][0] = _mm512_dpbf16_ps(totals[i][0], pair, (__m512bh)right[0]);
+          totals[i][1] = _mm512_dpbf16_ps(totals[i][1], pair, (__m512bh)right[1]);
+        }
       }
     }
-#pragma GCC unroll 8
-    for (int i = 0; i < kCount; ++i) store(sums[first + i], totals[i][0]), store(sums[first + i] + kLanes, totals[i][1]);
+#pragma GCC unroll 16
+    for (int i = 0; i < 2 * kCount; ++i) {
+      float* target = sums.row(first + i / 2) + i % 2 * kLanes;
+      store(target, accumulate ? totals[i / 2][i % 2] + load(target) : totals[i / 2][i % 2]);
+    }
   });
 }
 
@@ -151,17 +158,22 @@ void dot_tiles(const Pair* strip, const Pair* panel, int64_t pairs, bool is_stre
   _tile_stored(3, lower + kLanes, sum_bytes);
 }
 
+// One strip by one panel. If the panels are streamed from memory, the next one is fetched meanwhile.
+void dot(Arithmetic how, const Pair* strip, const Pair* panel, int64_t pairs, bool is_streamed, Matrix sums,
+         bool accumulate) {
+  if (how != kAmx) return (is_streamed ? dot_pairs<true> : dot_pairs<false>)(strip, panel, pairs, sums, accumulate);
+  (sums.rows > kTileLines ? dot_tiles<true> : dot_tiles<false>)(strip, panel, pairs, is_streamed, sums, accumulate);
+}
+
 void multiply_rounded(Source left, int64_t depth, const Pair* packed, Matrix out, bool accumulate, Arithmetic how) {
   const int64_t pairs = pairs_in(depth);
   Pair* strips = scratch<Pair, 0>(round_up(out.rows, kStrip) * pairs);
 #pragma omp parallel
   {
     pack_left<true>(left, out.rows, depth, strips);
-    const TilesInUse tiles(how == kAmx);
+    const Bf16Unit unit(how);
     multiply_panels(packed, depth, out, accumulate, [&](int64_t row, int64_t rows, const Pair* panel, Sums sums) {
-      if (how != kAmx) return dot_pairs(strips + row * pairs, rows, panel, pairs, sums);
-      const auto dot = rows > kTileLines ? dot_tiles<true> : dot_tiles<false>;
-      dot(strips + row * pairs, panel, pairs, row == 0, {sums[0], kPanel, kStrip, kPanel}, false);
+      dot(how, strips + row * pairs, panel, pairs, row == 0, {sums[0], kPanel, rows, kPanel}, false);
     });
   }
 }
@@ -215,29 +227,28 @@ void multiply_pairs(Matrix input, const uint32_t* packed, Matrix out, bool accum
 }
 
 #ifdef MAGE_BF16
-TilesInUse::TilesInUse(bool wanted) : is_on(wanted) {
+Bf16Unit::Bf16Unit(Arithmetic how) : how(how) {
   alignas(64) static constexpr struct {
     uint8_t palette = 1, reserved[15] = {};
     uint16_t row_bytes[16] = {64, 64, 64, 64, 64, 64, 64, 64};
     uint8_t rows[16] = {16, 16, 16, 16, 16, 16, 16, 16};
   } kShapes;
-  if (is_on) asm volatile("ldtilecfg %0" ::"m"(kShapes));  // GCC 12's intrinsic says that it reads only 8 bytes
+  if (how == kAmx) asm volatile("ldtilecfg %0" ::"m"(kShapes));  // GCC 12's intrinsic says that it reads only 8 bytes
 }
 
-TilesInUse::~TilesInUse() {
-  if (is_on) _tile_release();
+Bf16Unit::~Bf16Unit() {
+  if (how == kAmx) _tile_release();
 }
 
-void TilesInUse::multiply(Source left, Source right, int64_t depth, Matrix out, bool accumulate) const {
+void Bf16Unit::multiply(Source left, Source right, int64_t depth, Matrix out, bool accumulate) const {
   const int64_t pairs = pairs_in(depth), left_pairs = round_up(out.rows, kStrip) * pairs;
   Pair *strips = scratch<Pair, 0>(left_pairs + out.columns * pairs), *panels = strips + left_pairs;
   pack_left<false>(left, out.rows, depth, strips);
   pack_right<false>(right.transposed(), out.columns, depth, panels);
   for (int64_t row = 0; row < out.rows; row += kStrip)
     for (int64_t first = 0; first < out.columns; first += kPanel) {
-      const auto dot = out.rows - row > kTileLines ? dot_tiles<true> : dot_tiles<false>;
-      const Matrix sums{out.row(row) + first, out.stride, kStrip, kPanel};
-      dot(strips + row * pairs, panels + first * pairs, pairs, false, sums, accumulate);
+      const Matrix sums{out.row(row) + first, out.stride, std::min(kStrip, out.rows - row), kPanel};
+      dot(how, strips + row * pairs, panels + first * pairs, pairs, false, sums, accumulate);
     }
 }
 

@@ -135,13 +135,13 @@ void head_rows(Matrix logits, LogitTransform transform, const int64_t* entry_sta
 void sample_rows(Matrix logits, LogitTransform transform, const int64_t* keys,
                  const int64_t* column_ids, int64_t* token, float* logp);
 
-// On AMX both sides of each product are rounded to bf16.
-void tree_attention_forward(Heads query, Pool key, Pool value, bool on_amx, int64_t tokens,
+// With bf16 instructions, both sides of each product are rounded.
+void tree_attention_forward(Heads query, Pool key, Pool value, Arithmetic how, int64_t tokens,
                             const int32_t* depth, const int32_t* subtree_end, const int32_t* parent,
                             Scoring scoring, Heads out, float* log_sum_exp);
 
 // grad_key and grad_value are zeroed and hold `splits` copies of all tokens, for the caller to sum.
-void tree_attention_backward(Heads query, Pool key, Pool value, bool on_amx, int64_t tokens,
+void tree_attention_backward(Heads query, Pool key, Pool value, Arithmetic how, int64_t tokens,
                              const int32_t* depth, const int32_t* subtree_end, const int32_t* parent,
                              Scoring scoring, Heads out, const float* log_sum_exp, Heads grad_out,
                              int64_t splits, Heads grad_query, Heads grad_key, Heads grad_value);
@@ -163,16 +163,17 @@ void multiply_pairs(Matrix input, const uint32_t* packed, Matrix out, bool accum
 // As `product`, with both sides rounded for the processor's bf16 instructions. Each has a stride of 1.
 void rounded_product(Source left, Source right, int64_t depth, Matrix out, bool accumulate, Arithmetic how);
 
-// A thread's hold on AMX, if it wants one.
-struct TilesInUse {
-  const bool is_on;
+// A thread's use of the bf16 instructions, if `how` names any. AMX must be set up, and released.
+struct Bf16Unit {
+  const Arithmetic how;
+  bool is_on() const { return how > kWidened; }
 #ifdef MAGE_BF16
-  explicit TilesInUse(bool wanted);
-  ~TilesInUse();
-  // A small `rounded_product` on this thread. It writes whole tiles: 16 rows at a time, and 32 columns.
+  explicit Bf16Unit(Arithmetic how);
+  ~Bf16Unit();
+  // A small `rounded_product` on this thread. It may write whole tiles: 16 rows at a time, and 32 columns.
   void multiply(Source left, Source right, int64_t depth, Matrix out, bool accumulate) const;
 #else
-  explicit TilesInUse(bool) : is_on(false) {}
+  explicit Bf16Unit(Arithmetic) : how(kFp32) {}
   void multiply(Source, Source, int64_t, Matrix, bool) const {}
 #endif
 };

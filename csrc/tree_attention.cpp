@@ -26,8 +26,8 @@ struct Tree {
 // Recomputes each block's probabilities from the saved log-sum-exp.
 class GradientTile : public AttentionTile {
  public:
-  GradientTile(Heads query, Pool key, Pool value, Scoring scoring, bool on_amx)
-      : AttentionTile(query, key, value, scoring, on_amx),
+  GradientTile(Heads query, Pool key, Pool value, Scoring scoring, Arithmetic how)
+      : AttentionTile(query, key, value, scoring, how),
         pitch_(round_up(std::max(key.dim, value.dim), kPanel)),
         grad_outs_(value.dim * kTileLanes), grad_scores_(key_block_ * kTileLanes),
         query_rows_(kTileLanes * pitch_), grad_out_rows_(kTileLanes * pitch_), product_(key_block_ * pitch_) {}
@@ -100,14 +100,14 @@ Heads from_token(Heads tensor, int64_t token) {
 
 }  // namespace
 
-void tree_attention_forward(Heads query, Pool key, Pool value, bool on_amx, int64_t tokens,
+void tree_attention_forward(Heads query, Pool key, Pool value, Arithmetic how, int64_t tokens,
                             const int32_t* depth, const int32_t* subtree_end, const int32_t* parent,
                             Scoring scoring, Heads out, float* log_sum_exp) {
   const Tree tree{tokens, query.heads / key.heads, scoring.window, depth, subtree_end, parent};
   const int64_t tiles = tree.tiles();
 #pragma omp parallel
   {
-    AttentionTile tile(query, key, value, scoring, on_amx);
+    AttentionTile tile(query, key, value, scoring, how);
 #pragma omp for schedule(dynamic)
     for (int64_t task = 0; task < key.heads * tiles; ++task) {
       tree.select(tile, task / tiles, task % tiles);
@@ -116,14 +116,14 @@ void tree_attention_forward(Heads query, Pool key, Pool value, bool on_amx, int6
   }
 }
 
-void tree_attention_backward(Heads query, Pool key, Pool value, bool on_amx, int64_t tokens,
+void tree_attention_backward(Heads query, Pool key, Pool value, Arithmetic how, int64_t tokens,
                              const int32_t* depth, const int32_t* subtree_end, const int32_t* parent,
                              Scoring scoring, Heads out, const float* log_sum_exp, Heads grad_out,
                              int64_t splits, Heads grad_query, Heads grad_key, Heads grad_value) {
   const Tree tree{tokens, query.heads / key.heads, scoring.window, depth, subtree_end, parent};
 #pragma omp parallel
   {
-    GradientTile tile(query, key, value, scoring, on_amx);
+    GradientTile tile(query, key, value, scoring, how);
     // Each task adds to key gradients of its own, in a fixed order: no atomics, and the same bits every run.
 #pragma omp for schedule(dynamic)
     for (int64_t task = 0; task < key.heads * splits; ++task) {

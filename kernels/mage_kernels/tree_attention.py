@@ -109,7 +109,7 @@ def _shared_arguments(
     return (
         native.rows(query),
         *native.pools(key, value),
-        native.arithmetic_for(key.dtype) == native.Arithmetic.AMX,
+        native.arithmetic_for(key.dtype),
         tokens,
         *(native.vector(part, torch.int32, tokens) for part in layout.tensors),
         scoring,

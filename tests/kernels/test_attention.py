@@ -149,7 +149,7 @@ def test_pages_beyond_two_to_the_31():
 @pytest.mark.parametrize("shape", [(9, 3, 64, 64), (8, 2, 128, 128), (5, 1, 96, 32), (2, 2, 21, 7)])
 @pytest.mark.parametrize("scoring", [Scoring(0.1), Scoring(0.1, 2.0, 70)], ids=str)
 def test_keys_and_values_in_bf16(shape, scoring):
-    """Only the tree's products on AMX round anything else."""
+    """Only the tree's products on bf16 instructions round anything else."""
     query, *others = random_heads(190, 190, shape)
     key, value = (each.bfloat16() for each in others)
     for counts in ([1] * 8, [1, 70]):
