@@ -15,6 +15,10 @@ BUILT_IN = {
     "tictactoe": "mage_fast.envs.tictactoe:TicTacToe",
     "sokoban": "mage_fast.envs.sokoban:Sokoban",
     "minesweeper": "mage_fast.envs.minesweeper:MineSweeper",
+    **{
+        name.lower(): f"mage_fast.envs.suite:{name}"
+        for name in ("Bandit", "Lock", "Pennies", "Drift", "Password")
+    },
     "webshop": "mage_fast.envs.webshop.env:WebShop",
     "alfworld": "mage_fast.envs.alfworld.env:AlfWorld",
     "scienceworld": "mage_fast.envs.scienceworld.env:ScienceWorld",
