@@ -15,7 +15,11 @@ from mage_fast.store.folder import EVAL_FILE
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = FlagParser("python -m mage_fast.evaluate RUN_OR_MODEL [flags]", __doc__)
-    parser.add_argument("source", metavar="RUN_OR_MODEL", help="a run folder, or what --model takes")
+    parser.add_argument(
+        "source",
+        metavar="RUN_OR_MODEL",
+        help="a run folder, its best/ or a checkpoint, or what --model takes",
+    )
     parser.add_argument("--out", dest="folder", type=Path, metavar="DIR", help=f"where to write {EVAL_FILE}")
     parser.add_argument("--temperature", dest="eval_temperature", metavar="N", help="as --eval-temperature")
     parser.add_argument("--episodes", dest="eval_episodes", metavar="N", help="as --eval-episodes")

@@ -20,7 +20,7 @@ from mage_fast.settings.layers import layer_settings
 _SETTINGS = (
     *("env", "env_option", "model", "memory", "actions", "prompt_format", "thinking", "keep_reasoning"),
     *("stop_on_success", "episodes", "max_turns", "max_reply_tokens", "max_context_tokens", "seed"),
-    *("env_workers", "env_timeout"),
+    *("env_workers", "env_timeout", "reasoning_tokens", "show_outcome", "prompts"),
 )
 _ROOM_TO_TYPE = {"max_reply_tokens": 1024}  # `tiny` spells new words in bytes, and its own limit is 32
 

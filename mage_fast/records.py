@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Generator, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, is_dataclass
 from enum import StrEnum
 from typing import Any, Literal, TypeAlias
 
@@ -10,6 +10,7 @@ from mage_fast.base.tokens import Prompt, Tokens
 from mage_fast.base.waiting import Result, Wait
 
 Split = Literal["train", "test"]
+ANY_TOKEN: Tokens = ()  # in place of the allowed tokens, where a reply reasons before it chooses
 
 
 @dataclass(frozen=True)
@@ -99,7 +100,7 @@ class Row:
         """The reply's tokens that have a loss. One with a single option is context."""
         if self.allowed_ids is None:
             return range(len(self.reply_ids))
-        return [position for position, allowed in enumerate(self.allowed_ids) if len(allowed) > 1]
+        return [position for position, allowed in enumerate(self.allowed_ids) if len(allowed) != 1]
 
 
 @dataclass(frozen=True, slots=True)
@@ -120,6 +121,7 @@ class Trial:
     group: int
     task: Task
     episodes: tuple[Episode, ...]
+    info: tuple[tuple[str, float], ...] = ()  # from all its steps
 
     @property
     def rows(self) -> tuple[Row, ...]:
@@ -211,12 +213,13 @@ class Metrics:
     cost: Cost
     failed_trials: int
     caveat: str | None
+    info: dict[str, float] | None = None  # the means of `Step.info`
 
     def line(self) -> dict[str, Any]:
         """A new copy of its line in metrics.jsonl: flat, less what does not apply, and with null for NaN."""
         flat: dict[str, Any] = {}
         for name, value in asdict(self).items():
-            flat |= value if isinstance(value, dict) else {name: value}
+            flat |= value if is_dataclass(getattr(self, name)) else {name: value}
         flat.setdefault("return_by_episode", [])  # in imitation the agent plays none
         return {
             name: None if isinstance(value, float) and not math.isfinite(value) else value

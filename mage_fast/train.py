@@ -39,7 +39,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 def train_plan(plan: Plan, on_iteration: Hook | None = None) -> Path:
-    check_available(plan.draft.config.out, plan.resumes)
+    check_available(plan.draft.config.out, plan.resumes, plan.draft.config.eval_every > 0)
     # Imported late: torch and transformers take seconds, and a wrong setting should not wait for them.
     from mage_fast.run.launch import run_training
 

@@ -43,8 +43,8 @@ class Reinforcement:
         if advantage_hook:
             self._advantages = partial(users_advantages, advantage_hook)
         # The bonus that keeps a few choices open would turn free text into noise.
-        for_reflections = TEXT_ENTROPY_COEF if rollout.schedule.settings.actions == "choice" else None
-        self._learner = Learner(policy, settings.update, loss, for_reflections)
+        for_prose = TEXT_ENTROPY_COEF if rollout.schedule.settings.actions == "choice" else None
+        self._learner = Learner(policy, settings.update, loss, for_prose)
         self._ceilings = rollout.ceilings(rollout.schedule.env.population)
         self.state = State({"policy": self._learner})
 

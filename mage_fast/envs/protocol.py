@@ -1,6 +1,7 @@
 """What an environment is. docs/own-environment.md describes the optional attributes too."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from mage_fast.records import Split
@@ -19,6 +20,8 @@ class Step:
     legal_actions: tuple[str, ...] | None = None  # needed by `--actions choice`
     hint: str = ""  # shown for this turn only
     task: str = ""  # from reset: what holds in every episode, shown once after the rules
+    # The user's own numbers, for the metrics. They may be timings, so a repeated step may differ in them.
+    info: Mapping[str, float] = field(default_factory=dict, compare=False, repr=False)
 
 
 class Env(Protocol):

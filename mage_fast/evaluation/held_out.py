@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from statistics import fmean
 from typing import Any, TypeAlias
 
 from mage_fast.envs.host.failures import MostTrialsFailed
 from mage_fast.envs.host.loading import EnvSpec
-from mage_fast.envs.host.tasks import evaluation_tasks
+from mage_fast.envs.host.tasks import evaluation_tasks, validation_tasks
 from mage_fast.evaluation.statistics import diversity, paired_gain, summarise
 from mage_fast.records import Sampling, Trial
 from mage_fast.rollout.groups import Rollout
@@ -62,12 +63,28 @@ def evaluate(
     }
 
 
+def validate(rollout: Rollout, settings: EvaluationSettings, phase: Phase) -> Part:
+    """A line of evals.jsonl, but for its iteration. Its tasks and draws are the same every time."""
+    rollout, env = rollout.with_settings(episodes=settings.eval_episodes), rollout.schedule.env
+    groups = [[task] for task in validation_tasks(env, settings.eval_trials)]
+    trials = rollout.play(groups, "validation", _sampling(settings), phase("validation", len(groups)))
+    return {
+        "score": fmean(trial.episodes[-1].reward for trial in trials),
+        **_describe(rollout, trials, env.population),
+        "failed_trials": len(groups) - len(trials),
+    }
+
+
+def _sampling(settings: EvaluationSettings) -> Sampling:
+    return Sampling(settings.eval_temperature, settings.eval_top_p, settings.eval_top_k)
+
+
 class _Test:
     """The test tasks, and how they are sampled."""
 
     def __init__(self, settings: EvaluationSettings, phase: Phase) -> None:
         self._count, self._phase = settings.eval_trials, phase
-        self._sampling = Sampling(settings.eval_temperature, settings.eval_top_p, settings.eval_top_k)
+        self._sampling = _sampling(settings)
 
     def play(self, rollout: Rollout, name: str, population: dict[str, float]) -> list[Trial]:
         tasks, withheld = (

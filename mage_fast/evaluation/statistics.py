@@ -7,7 +7,7 @@ from statistics import fmean, stdev
 from typing import Any
 
 from mage_fast.records import Episode, Trial
-from mage_fast.rollout.groups import by_episode, count_faults, mean_returns
+from mage_fast.rollout.groups import by_episode, count_faults, mean_info, mean_returns
 
 _Z_95 = 1.959964
 
@@ -20,6 +20,7 @@ def summarise(trials: Sequence[Trial], episodes: int) -> dict[str, Any]:
         "return_interval_by_episode": [_mean_interval([e.reward for e in reached]) for reached in played],
         "success_interval_by_episode": [_wilson(share, len(trials)) for share in returns.success_by_episode],
         "draw_by_episode": [fmean(map(_is_draw, reached)) if reached else None for reached in played],
+        **({"info": info} if (info := mean_info(trials)) else {}),
     }
 
 

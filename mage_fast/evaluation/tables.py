@@ -31,6 +31,8 @@ def findings(results: dict[str, Any]) -> Iterator[str]:
             f"Diversity: {spread['distinct']:.1f} distinct trajectories in {spread['samples']} first "
             f"attempts at a task, or {spread['entropy_bits']:.2f} bits."
         )
+    if info := results.get("info"):
+        yield f"Means of info: {', '.join(f'{name} {value:.4g}' for name, value in info.items())}."
     if results["failed_trials"]:
         yield f"Left out: {results['failed_trials']} trials whose environment failed."
     if results["caveat"]:

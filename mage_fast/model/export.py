@@ -23,6 +23,7 @@ _OF_OTHER_WEIGHTS = (
     "*results.json",
     "trainer_state.json",
     "iteration.txt",
+    "validation.json",
 )
 _TEMPLATES = "additional_chat_templates"
 _LARGEST_KEPT = 2**27  # bytes: a tokenizer is smaller, and anything else is no part of the model
@@ -58,14 +59,17 @@ def export_model(
 ) -> None:
     """`marks` go into its config. `stop_ids` are those that ended its replies."""
     model = loaded.model
-    declared = model.generation_config.eos_token_id
+    as_loaded, declared = model.generation_config, model.generation_config.eos_token_id
     declared = [] if declared is None else [declared] if isinstance(declared, int) else declared
     stops = [*declared, *sorted(set(stop_ids) - set(declared))]
     # Models ship settings that load but cannot be saved, such as top-k without sampling.
     ids = {name: getattr(model.generation_config, name) for name in ("bos_token_id", "pad_token_id")}
     model.generation_config = transformers.GenerationConfig(**ids, eos_token_id=stops)
     model.config.get_text_config().update(dict(marks))
-    model.save_pretrained(folder, state_dict=weights.tensors)
+    try:
+        model.save_pretrained(folder, state_dict=weights.tensors)
+    finally:
+        model.generation_config = as_loaded  # a later export must find what the source declared
     precision = str(weights.dtype).removeprefix("torch.")
     saved = _in_precision(json.loads((folder / _CONFIG).read_bytes()), precision)
     (folder / _CONFIG).write_bytes(_as_json(saved))

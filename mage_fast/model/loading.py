@@ -22,7 +22,7 @@ from mage_fast.model.device import choose_dtype, memory_for
 from mage_fast.model.lora import add_adapters
 from mage_fast.model.policy import Policy
 from mage_fast.model.precision import hold_in, matrices_loaded_in, narrow_weights, sample_of
-from mage_fast.model.tiny import TINY, TINY_MARK, WIDTH, tiny_model, tiny_tokenizer
+from mage_fast.model.tiny import TINY, TINY_MARK, WIDTH, stored_tokenizer, tiny_model, tiny_tokenizer
 from mage_fast.settings.facts import ModelFacts
 from mage_fast.settings.resolved import ModelSettings
 
@@ -54,10 +54,13 @@ class LoadedModel:
         self.adapted.save_pretrained(folder, save_embedding_layers=False)
 
 
-def find_model(name: str, tiny_texts: Iterable[str]) -> ModelSource:
-    """`tiny_texts` are read only for `tiny`, whose words they supply."""
+def find_model(name: str, tiny_words: Iterable[str] | Path) -> ModelSource:
+    """`tiny_words` are read only for `tiny`: texts that have its words, or its tokenizer's file."""
     if name == TINY:
-        words = tiny_tokenizer(tiny_texts)
+        with _blaming(str(tiny_words)) if isinstance(tiny_words, Path) else nullcontext():
+            words = (
+                stored_tokenizer(tiny_words) if isinstance(tiny_words, Path) else tiny_tokenizer(tiny_words)
+            )
         return ModelSource(name, words, ModelFacts(True, WIDTH, has_chat_template=False), _stop_ids(words))
     if Path(name, "metrics.jsonl").is_file() or Path(name, "model", "config.json").is_file():
         raise UsageError(f"{name} is a run's folder: use --model {Path(name, 'model')}")

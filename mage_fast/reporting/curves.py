@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 from mage_fast.reporting.chart import Chart, Line, lay_out
 from mage_fast.store.reading import StoredRun
 
-_MAX_POINTS = 120
+_MAX_POINTS, _MAX_INFO_CHARTS = 120, 16
 _Reading: TypeAlias = Callable[[dict[str, Any]], float | None]
 _PLAIN = {
     "Agreement with the expert": {"": "agreement"},
@@ -28,27 +28,37 @@ _PLAIN = {
 def charts(runs: Sequence[StoredRun]) -> Iterator[Chart]:
     """One run's lines differ in colour. Among several, colour is the run and dashes are the line."""
 
-    def chart(title: str, readings: dict[str, _Reading], levels: dict[str, float]) -> Iterator[Chart]:
+    def chart(
+        title: str, readings: dict[str, _Reading], levels: dict[str, float], of_validations: bool = False
+    ) -> Iterator[Chart]:
         lines = [
             Line(label, *((place, 0) if len(runs) == 1 else (number, place)), points)
             for number, run in enumerate(runs)
             for place, (label, read) in enumerate(readings.items())
-            if (points := _points(run, read))
+            if (points := _points(run.validations if of_validations else run.metrics, read))
         ]
         if lines:
             yield lay_out(title, lines, levels)
 
-    for title, key, label in (
-        ("Return", "return_by_episode", "episode {}"),
-        ("Wins", "success_by_episode", "pass@{}"),
+    for title, key, label, of_validations in (
+        ("Return", "return_by_episode", "episode {}", False),
+        ("Return in validation", "return_by_episode", "episode {}", True),
+        ("Wins", "success_by_episode", "pass@{}", False),
+        ("Wins in validation", "success_by_episode", "pass@{}", True),
     ):
-        count = max((len(line.get(key, ())) for run in runs for line in run.metrics[:1]), default=0)
+        firsts = [line for run in runs for line in (run.validations if of_validations else run.metrics)[:1]]
+        count = max((len(line.get(key, ())) for line in firsts), default=0)
         each = {label.format(n + 1): _episode(key, n) for n in range(count)}
         readings = each if len(runs) == 1 else {"last episode": _episode(key, -1)}
-        yield from chart(title, readings, _shared_ceilings(runs) if title == "Return" else {})
+        levels = _shared_ceilings(firsts) if key == "return_by_episode" else {}
+        yield from chart(title, readings, levels, of_validations)
     if len(runs) == 1:
         names = sorted({name for line in runs[0].metrics for name in line.get("return_by_opponent", ())})
-        yield from chart("Last episode's return, by opponent", {name: _opponent(name) for name in names}, {})
+        opponents = {name: _named("return_by_opponent", name) for name in names}
+        yield from chart("Last episode's return, by opponent", opponents, {})
+    reported = {name for run in runs for line in run.metrics for name in line.get("info", ())}
+    for name in sorted(reported)[:_MAX_INFO_CHARTS]:
+        yield from chart(f"Info: {name}", {"": _named("info", name)}, {})
     for title, keys in _PLAIN.items():
         if keys != {"": "kl"} or any(run.settings.get("kl_coef") for run in runs):  # else it is not measured
             yield from chart(title, {label: _metric(key) for label, key in keys.items()}, {})
@@ -62,22 +72,20 @@ def _episode(key: str, number: int) -> _Reading:
     return lambda line: values[number] if len(values := line.get(key, ())) > max(number, 0) else None
 
 
-def _opponent(name: str) -> _Reading:
-    return lambda line: line.get("return_by_opponent", {}).get(name)
+def _named(key: str, name: str) -> _Reading:
+    return lambda line: line.get(key, {}).get(name)
 
 
-def _shared_ceilings(runs: Sequence[StoredRun]) -> dict[str, float]:
+def _shared_ceilings(firsts: Sequence[dict[str, Any]]) -> dict[str, float]:
     """None if the runs' differ. A single-episode run's optimum is its memoryless ceiling, and is left out."""
-    known = [line.get("ceilings", {}) for run in runs for line in run.metrics[:1]]
+    known = [line.get("ceilings", {}) for line in firsts]
     known = [each for each in known if len(set(each.values())) == len(each) > 0] or known
     return known[0] if known and all(each == known[0] for each in known) else {}
 
 
-def _points(run: StoredRun, read: _Reading) -> list[tuple[float, float]]:
+def _points(lines: Sequence[dict[str, Any]], read: _Reading) -> list[tuple[float, float]]:
     """In a long run, each point is the mean of a stretch of iterations."""
-    pairs = [
-        (line["iteration"], y) for line in run.metrics if (y := read(line)) is not None and math.isfinite(y)
-    ]
+    pairs = [(line["iteration"], y) for line in lines if (y := read(line)) is not None and math.isfinite(y)]
     width = math.ceil(len(pairs) / _MAX_POINTS) or 1
     stretches = (pairs[first : first + width] for first in range(0, len(pairs), width))
     return [(fmean(x for x, _ in stretch), fmean(y for _, y in stretch)) for stretch in stretches]

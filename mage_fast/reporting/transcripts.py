@@ -25,7 +25,7 @@ def shown_rows(trial: dict[str, Any], tokenizer: Tokenizer | None) -> Iterator[S
         prompt, ids = tuple(row["prompt_ids"]), row["reply_ids"]
         repeated, earlier = shared_length(earlier, prompt), (*prompt, *ids)
         is_open = (
-            [len(options) > 1 for options in row["allowed_ids"]] if row["allowed_ids"] else [True] * len(ids)
+            [len(options) != 1 for options in row["allowed_ids"]] if row["allowed_ids"] else [True] * len(ids)
         )
         stretches = groupby(zip(ids, is_open, strict=True), key=lambda pair: pair[1])
         reply = [(_text(tokenizer, [i for i, _ in pairs]), trained) for trained, pairs in stretches]

@@ -69,13 +69,19 @@ class ChatFormat(ABC):
         """What a reply that followed the cue has in these tags."""
         return self.thinking.last_tagged(self.reply_prefix + sampled, tag)
 
+    def end_of_thinking(self, reply: Tokens) -> Tokens:
+        """The marker that closes a thinking block which this reply leaves open."""
+        marker = self.thinking.last_marker(self.reply_prefix + self.codec.decode(reply))
+        is_open = marker in self.thinking.openers
+        return self.codec.encode_markup(self.thinking.closer_of(marker)) if is_open else ()
+
     def _within_thinking(self, text: str) -> str:
         """A reply as it goes on from a cue that has opened the thinking block."""
         if not self.reply_prefix:
             return text
         if any(closer in text for closer in self.thinking.closers):
             return text.lstrip().removeprefix(self.reply_prefix)
-        return self.thinking.closers[self.thinking.openers.index(self.reply_prefix)] + text
+        return self.thinking.closer_of(self.reply_prefix) + text
 
 
 @functools.lru_cache(maxsize=1024)

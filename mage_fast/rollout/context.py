@@ -31,6 +31,20 @@ class Context(NamedTuple):
     def ask_choice(self, actions: tuple[str, ...]) -> tuple[Prompt, Choices]:
         return self.chat.ask_choice(self.past, self.message, actions)
 
+    def ask_choice_after(
+        self, reply: Tokens, question: str, actions: tuple[str, ...]
+    ) -> tuple[Tokens, Choices]:
+        """What leads from a sampled reply, which stays whole, through a further message to a choice."""
+        chat = self.chat
+        # Not by `after_sampled`: this branch would take the trunk that the trial goes on with.
+        answered = Context(chat, chat.after_sampled(self.past, self.message, reply), "")
+        prompt, choices = answered.add(question).ask_choice(actions)
+        added = tuple(prompt[len(answered.past.ids) :])
+        if reply[-1] not in chat.stop_ids:
+            return chat.end_of_thinking(reply) + added, choices
+        # The reply may have ended its turn with the template's own marker, which a gap may come before.
+        return added[added.index(reply[-1]) + 1 :] if reply[-1] in added[:2] else added, choices
+
     def after_sampled(self, reply: Tokens) -> "Context":
         return self._after(self.chat.after_sampled(self.past, self.message, reply))
 

@@ -64,7 +64,7 @@ class Rollout:
         """
         places = [[(group, *each) for each in enumerate(tasks)] for group, tasks in enumerate(groups)]
         settings, count = self.schedule.settings, ranks.count()
-        is_repetitive = settings.actions == "choice" and not self.schedule.memory.reflects
+        is_repetitive = not settings.samples_free_text and not self.schedule.memory.reflects
         is_even = len(groups) % count == 0 or len(groups) >= 4 * count
         if is_repetitive and is_even and settings.max_turns <= _FEW_TURNS and not self.schedule.env.pool:
             return places
@@ -100,6 +100,14 @@ def mean_returns(trials: Sequence[Trial], episodes: int) -> Returns:
         return_by_episode=[fmean([e.reward for e in reached]) if reached else None for reached in played],
         success_by_episode=[fmean([first <= n for first in first_wins]) for n in range(episodes)],
     )
+
+
+def mean_info(trials: Sequence[Trial]) -> dict[str, float]:
+    """Each name's mean is over the steps that gave it."""
+    values: dict[str, list[float]] = {}
+    for name, value in chain.from_iterable(trial.info for trial in trials):
+        values.setdefault(name, []).append(value)
+    return {name: fmean(values[name]) for name in sorted(values)}
 
 
 def count_faults(trials: Sequence[Trial]) -> Faults:

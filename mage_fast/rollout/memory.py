@@ -6,24 +6,23 @@ from functools import partial
 
 from mage_fast.base.user_code import Hook, load_hook
 from mage_fast.records import Episode
-from mage_fast.rollout import prompts
 
 
 @dataclass(frozen=True)
 class Memory:
     keeps_turns: bool = False  # a finished episode stays in the context, token for token
     summary: Callable[[Episode], str] | None = None  # or else this text stands for it
-    reflects: bool = False  # the model also writes itself a note
+    reflects: bool = False  # the model writes itself a note, which follows the episode's outcome
 
     @property
     def is_empty(self) -> bool:
-        return not self.keeps_turns and self.summary is None
+        return not self.keeps_turns and self.summary is None and not self.reflects
 
 
 NO_MEMORY = Memory()
 BUILT_IN = {
     "history": Memory(keeps_turns=True),
-    "reflection": Memory(summary=lambda ended: prompts.outcome(ended.reward, ended.success), reflects=True),
+    "reflection": Memory(reflects=True),
     "both": Memory(keeps_turns=True, reflects=True),
     "none": NO_MEMORY,
 }

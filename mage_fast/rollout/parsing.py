@@ -19,6 +19,9 @@ class Thinking:
         longest_first = sorted(self.openers + self.closers, key=len, reverse=True)
         return re.compile(f"({'|'.join(map(re.escape, longest_first))})")
 
+    def closer_of(self, opener: str) -> str:
+        return self.closers[self.openers.index(opener)]
+
     def last_marker(self, text: str) -> str:
         return next(reversed(self.marker.findall(text)), "")
 

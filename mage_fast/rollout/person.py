@@ -35,7 +35,8 @@ class Person:
         self._seen = ""
 
     def _write(self, request: Request) -> Reply:
-        text = input("--- your note: " if request.is_reflection else "--- your move: ").strip()
+        wanted = "note" if request.is_reflection else "move" if self._uses_tags else "reasoning"
+        text = input(f"--- your {wanted}: ").strip()
         if (
             self._uses_tags and text and "</" not in text
         ):  # a bare answer gets the tags that a model must write

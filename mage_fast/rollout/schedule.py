@@ -1,20 +1,21 @@
 """The trial schedule: play, reflect, play. A trial is a generator, which yields a request for each reply."""
 
 from dataclasses import dataclass, replace
-from typing import Any, Literal, NamedTuple
+from functools import cached_property
+from typing import Any, Literal
 
-from mage_fast.base.errors import UsageError
-from mage_fast.base.tokens import Prompt
+from mage_fast.base.tokens import Tokens
 from mage_fast.envs.host.failures import EnvFailure
 from mage_fast.envs.host.instances import Instance, reset
 from mage_fast.envs.host.loading import EnvSpec
 from mage_fast.envs.protocol import Step
-from mage_fast.records import Asking, Episode, Reply, Request, Row, StopReason, Task, Trial
-from mage_fast.rollout import prompts
+from mage_fast.records import ANY_TOKEN, Asking, Episode, Reply, Row, StopReason, Task, Trial
+from mage_fast.rollout.asking import Answer, Asker
 from mage_fast.rollout.chat import ChatFormat
 from mage_fast.rollout.context import Context
 from mage_fast.rollout.memory import NO_MEMORY, Memory
 from mage_fast.rollout.parsing import MAX_REMARK_CHARACTERS
+from mage_fast.rollout.prompts import Prompts, reworded, tagged_action
 from mage_fast.settings.resolved import RolloutSettings
 
 REFLECTION_ANCHOR = "reflect"
@@ -33,34 +34,20 @@ class Schedule:
     settings: RolloutSettings
     withheld: Withheld = None
 
+    @cached_property
+    def prompts(self) -> Prompts:
+        return reworded(self.settings.prompts)
+
     def trial(self, task: Task, group: int, seed: int) -> Asking[Trial]:
         """Raises `EnvFailure` if its environment fails."""
         return self.env.using(lambda instance: Player(self, instance, seed).play(task, group))
 
 
-class Answer(NamedTuple):
-    """A reply, with its prompt and as text."""
-
-    prompt: Prompt
-    reply: Reply
-    text: str
-    stop_reason: StopReason
-
-    def as_row(self, **outcome: Any) -> Row:
-        return Row(
-            prompt_ids=self.prompt,
-            reply_ids=self.reply.ids,
-            logprobs=self.reply.logprobs,
-            allowed_ids=self.reply.allowed,
-            reply=self.text,
-            stop_reason=self.stop_reason,
-            **outcome,
-        )
-
-
-def penalty(reply_tokens: int, valid: bool, settings: RolloutSettings) -> float:
-    free_tokens = settings.max_reply_tokens / 2
-    overlength = min(max(reply_tokens / free_tokens - 1, 0.0), 1.0)
+def penalty(reply_tokens: int, valid: bool, settings: RolloutSettings, reasoning_tokens: int = 0) -> float:
+    """Of a reply that reasons and then chooses, only the reasoning is long or short."""
+    used = reply_tokens / (settings.max_reply_tokens / 2)
+    used = reasoning_tokens / (settings.reasoning_tokens / 2) if reasoning_tokens else used
+    overlength = min(max(used - 1, 0.0), 1.0)
     return settings.invalid_penalty * (not valid) + settings.length_penalty * overlength
 
 
@@ -69,25 +56,29 @@ class Player:
 
     def __init__(self, schedule: Schedule, instance: Instance, seed: int) -> None:
         self._schedule, self._chat, self._settings = schedule, schedule.chat, schedule.settings
-        self._env, self._seed = instance, seed
-        self._rows_asked = 0
+        self._env, self._prompts = instance, schedule.prompts
+        self._ask = Asker(self._chat, self._settings, self._prompts.ask_for_move, seed)
+        self._info: list[tuple[str, float]] = []
 
     def play(self, task: Task, group: int) -> Asking[Trial]:
         episodes = yield from self._play_episodes(task)
-        return Trial(
-            group, task, tuple(self._blame_overflow(episodes) if episodes[-1].overflowed else episodes)
-        )
+        episodes = self._blame_overflow(episodes) if episodes[-1].overflowed else episodes
+        return Trial(group, task, tuple(episodes), tuple(self._info))
+
+    def _heard(self, step: Step) -> Step:
+        self._info += step.info.items()
+        return step
 
     def _play_episodes(self, task: Task) -> Asking[list[Episode]]:
         settings, withheld = self._settings, self._schedule.withheld
         memory = NO_MEMORY if withheld == "memory" else self._schedule.memory
-        step = yield from reset(task, self._env)
+        step = self._heard((yield from reset(task, self._env)))
         rules = yield from self._env.call("rules")
         remembered = self._introduction(rules).add(step.task, new_paragraph=True)  # the next episode's prefix
         episodes: list[Episode] = []
         rows: list[Row] = []
         for number in range(settings.episodes):
-            heading = prompts.heading(0 if memory.is_empty else number)
+            heading = self._prompts.heading_of(0 if memory.is_empty else number)
             start = remembered.add("" if self._schedule.memory.is_empty else heading, new_paragraph=True)
             episode, transcript = yield from self._play_episode(number, start, step, rows)
             episodes.append(episode)
@@ -99,21 +90,26 @@ class Player:
                 remembered = transcript
             elif memory.summary:
                 remembered = start.add(memory.summary(episode))
+            elif memory.reflects:
+                remembered = start.add(self._outcome(episode))
             rows = []
             if memory.reflects and withheld is None:
                 remark = yield from self._reflect(number + 1, transcript, rows)
                 if remark is None:
                     return [*episodes, self._cut_short(rows, overflowed=True)]
-                remembered = remembered.add(prompts.note(remark))
-            step = yield from self._env.call("restart")
+                remembered = remembered.add(self._prompts.note_of(remark))
+            step = self._heard((yield from self._env.call("restart")))
         return episodes
 
     def _introduction(self, rules: str) -> Context:
-        context = Context.opening(self._chat, rules.strip())
-        context = context.add("" if self._schedule.memory.is_empty else prompts.ROUNDS)
+        prompts = self._prompts
+        context = Context.opening(self._chat, rules.strip(), prompts.system)
+        context = context.add("" if self._schedule.memory.is_empty else prompts.rounds)
         if self._settings.actions == "text":
-            return context.add(prompts.REPLY_IN_TAGS)
-        return context if self._chat.is_plain else context.add(prompts.REPLY_WITH_MOVE)
+            return context.add(prompts.reply_in_tags)
+        if self._settings.reasoning_tokens:
+            return context.add(prompts.reason_first)
+        return context if self._chat.is_plain else context.add(prompts.reply_with_move)
 
     def _play_episode(
         self, number: int, context: Context, step: Step, rows: list[Row]
@@ -123,16 +119,16 @@ class Player:
             raise EnvFailure("the environment ended an episode before its first turn")
         context = context.add(step.text, new_paragraph=self._schedule.memory.is_empty)
         for _ in range(self._settings.max_turns):
-            asked = yield from self._ask_for_action(context.add(step.hint), step)
+            asked = yield from self._ask.for_action(context.add(step.hint), step)
             if asked is None:
                 return self._cut_short(rows, overflowed=True), context
             answer, action = asked
             anchor = step.text if step.anchor is None else str(step.anchor)
             if action is None:  # the turn is used, and the state stays
-                cost = self._schedule.env.no_action_reward
-                step = replace(step, text=prompts.NO_ACTION_FOUND, reward=cost, valid=False, anchor=anchor)
+                text, cost = self._prompts.no_action_found, self._schedule.env.no_action_reward
+                step = replace(step, text=text, reward=cost, valid=False, anchor=anchor)
             else:
-                step = yield from self._env.call("step", action)
+                step = self._heard((yield from self._env.call("step", action)))
             outcome = {"action": action, "observation": step.text, "reward": float(step.reward)}
             rows.append(
                 self._row(answer, bool(step.valid), kind="play", episode=number, anchor=anchor, **outcome)
@@ -147,23 +143,31 @@ class Player:
                 break
         else:
             episode = self._cut_short(rows, overflowed=False, success=bool(step.success))
-            context = context.add(prompts.OUT_OF_TURNS)
-        return episode, context.add(prompts.outcome(episode.reward, episode.success))
+            context = context.add(self._prompts.out_of_turns)
+        return episode, context.add(self._outcome(episode))
+
+    def _outcome(self, episode: Episode) -> str:
+        return (
+            self._prompts.outcome_of(episode.reward, episode.success) if self._settings.show_outcome else ""
+        )
 
     def _after_turn(self, context: Context, reply: Reply, action: str | None) -> Context:
+        if self._settings.keep_reasoning and self._settings.samples_free_text:
+            return context.after_sampled(reply.ids)
+        if self._settings.reasoning_tokens:  # a bare move with no question would be an example to copy
+            context = context.add(self._prompts.ask_for_move)
         if self._settings.actions == "choice":
             return context.after_written(str(action), reply.ids)
-        if self._settings.keep_reasoning:
-            return context.after_sampled(reply.ids)
         if action is None:  # not put in the model's mouth: it would go on to repeat it
-            return context.add(prompts.NO_ACTION)
-        return context.after_written(prompts.tagged_action(action))
+            return context.add(self._prompts.no_action)
+        return context.after_written(tagged_action(action))
 
     def _reflect(self, number: int, transcript: Context, rows: list[Row]) -> Asking[str | None]:
         """Adds the reflection to `rows`. Returns what is remembered, or None if the context ran out."""
         mode = self._settings.actions
-        context = transcript.add(prompts.REFLECT[mode], new_paragraph=True)
-        answer = yield from self._ask_for_text(context, is_reflection=True)
+        request = self._prompts.reflect if mode == "choice" else self._prompts.reflect_in_tags
+        context = transcript.add(request, new_paragraph=True)
+        answer = yield from self._ask.for_text(context, self._settings.max_reply_tokens, is_reflection=True)
         if answer is None:
             return None
         remark = answer.text.strip() if mode == "choice" else self._chat.tagged(answer.text, "remark")
@@ -171,42 +175,12 @@ class Player:
         rows.append(self._row(answer, remark is not None, action=None, **place))
         return None if answer.stop_reason is StopReason.CONTEXT else (remark or "")[:MAX_REMARK_CHARACTERS]
 
-    def _ask_for_action(self, context: Context, step: Step) -> Asking[tuple[Answer, str | None] | None]:
-        """None if the context has no room for a reply."""
-        if self._settings.actions == "text":
-            answer = yield from self._ask_for_text(context)
-            if answer is None:
-                return None
-            is_cut = answer.stop_reason is StopReason.CONTEXT
-            return answer, None if is_cut else self._chat.tagged(answer.text, "action")
-        if not step.legal_actions:
-            raise UsageError(
-                f"--actions choice needs legal actions, and there are none after {step.text!r:.80}"
-            )
-        prompt, choices = context.ask_choice(tuple(step.legal_actions))
-        if len(prompt) + choices.longest > self._settings.max_context_tokens:
-            return None
-        reply = yield Request(prompt, self._seed, self._next_row(), choices.longest, choices)
-        action = choices.actions[reply.ids]
-        return Answer(prompt, reply, action, StopReason.STOP), action
-
-    def _ask_for_text(self, context: Context, is_reflection: bool = False) -> Asking[Answer | None]:
-        prompt, limit = context.prompt(), self._settings.max_reply_tokens
-        room = self._settings.max_context_tokens - len(prompt)
-        if room <= 0:
-            return None
-        reply = yield Request(prompt, self._seed, self._next_row(), min(room, limit), None, is_reflection)
-        cut_by = StopReason.CONTEXT if room < limit else StopReason.LENGTH
-        text = self._chat.text_of(reply.ids)
-        return Answer(prompt, reply, text, StopReason.STOP if reply.complete else cut_by)
-
-    def _next_row(self) -> int:
-        self._rows_asked += 1
-        return self._rows_asked - 1
-
     def _row(self, answer: Answer, valid: bool, **outcome: Any) -> Row:
-        cost = penalty(len(answer.reply.ids), valid, self._settings)
+        cost = self._penalty(answer.reply.ids, answer.reply.allowed, valid)
         return answer.as_row(valid=valid, penalty=cost, **outcome)
+
+    def _penalty(self, ids: Tokens, allowed: tuple[Tokens, ...] | None, valid: bool) -> float:
+        return penalty(len(ids), valid, self._settings, allowed.count(ANY_TOKEN) if allowed else 0)
 
     def _cut_short(self, rows: list[Row], overflowed: bool, success: bool = False) -> Episode:
         timeout_reward = self._schedule.env.timeout_reward
@@ -220,6 +194,8 @@ class Player:
         for number, episode in reversed(list(enumerate(episodes))):
             if episode.rows:
                 *earlier, last = episode.rows
-                last = replace(last, valid=False, penalty=penalty(len(last.reply_ids), False, self._settings))
+                last = replace(
+                    last, valid=False, penalty=self._penalty(last.reply_ids, last.allowed_ids, False)
+                )
                 return [*episodes[:number], replace(episode, rows=(*earlier, last)), *episodes[number + 1 :]]
         return episodes

@@ -1,8 +1,8 @@
 """Puts a plan together: its final settings, the model, the sampler, the rollout and the algorithm."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 from pathlib import PurePath
@@ -33,7 +33,8 @@ from mage_fast.sampler.batching import Sampler, start_sampler
 from mage_fast.settings.config import flag
 from mage_fast.settings.conflicts import check_model_use
 from mage_fast.settings.defaults import MAX_CONTEXT_TOKENS, follow_model
-from mage_fast.settings.resolved import Settings, part_of
+from mage_fast.settings.resolved import RolloutSettings, Settings, part_of
+from mage_fast.store.checkpoints import load_policy
 from mage_fast.update.learner import Loss
 from mage_fast.update.step_loss import users_loss
 from mage_kernels.selection import require_present
@@ -54,9 +55,15 @@ class Assembly:
 def resolve(plan: Plan, warn: Callable[[str], None]) -> tuple[Settings, ModelSource, Schedule]:
     """Completes the plan's draft. It reads the model's config and tokenizer, but no weights."""
     said = (text for conversation in plan.conversations for text in conversation.texts())
-    source = find_model(
-        plan.draft.config.model, chain(prompts.all_text(), sample_text(plan.env, FailureLog(warn)), said)
-    )
+    config = plan.draft.config
+    wording = prompts.reworded(config.prompts)
+    ours = prompts.all_text(wording, reasons=config.reasoning_tokens > 0)
+    texts = chain(ours, sample_text(plan.env, FailureLog(warn)), said)
+    source = find_model(config.model, plan.checkpoint.tokenizer if plan.checkpoint else texts)
+    if plan.checkpoint:  # what the model has learned is no longer what its files say
+        has_imitated = source.facts.has_imitated or plan.checkpoint.imitates
+        facts = replace(source.facts, trained_with={}, has_imitated=has_imitated)
+        source = replace(source, facts=facts, declared_dtype=torch.float32)
     follow_model(plan.draft, plan.method, source.facts)
     settings = part_of(Settings, vars(plan.draft.config))
     check_model_use(settings, source.facts)
@@ -64,7 +71,7 @@ def resolve(plan: Plan, warn: Callable[[str], None]) -> tuple[Settings, ModelSou
     imitates = plan.method.imitates or source.facts.has_imitated
     chat = chat_format(source.tokenizer, source.stop_ids, settings.rollout, imitates, source.embeddings)
     if settings.rollout.actions == "text":
-        chat.codec.encode(prompts.REPLY_IN_TAGS)  # refuses a token that the model lacks
+        chat.codec.encode(wording.reply_in_tags)  # refuses a token that the model lacks
     limit = max(settings.rollout.max_context_tokens, MAX_CONTEXT_TOKENS)
     if (
         len(plan.opening.encode(errors="replace")) > limit
@@ -74,9 +81,10 @@ def resolve(plan: Plan, warn: Callable[[str], None]) -> tuple[Settings, ModelSou
             f"the environment says {size:,} tokens before its first turn, and no trial could start: "
             f"shorten that, or raise --max-context-tokens from {settings.rollout.max_context_tokens:,}"
         )
-    if chat.reply_prefix and settings.rollout.actions == "choice":
+    if chat.reply_prefix and not settings.rollout.samples_free_text:
         raise UsageError(
-            "this chat template opens a thinking block: use --actions text or --prompt-format plain"
+            "this chat template opens a thinking block: "
+            "use --actions text, --reasoning-tokens or --prompt-format plain"
         )
     return settings, source, Schedule(plan.env, chat, plan.memory, settings.rollout)
 
@@ -94,16 +102,28 @@ def assemble(plan: Plan, device: torch.device, warn: Callable[[str], None], stac
     memory = fit_into_memory(plan, settings, source, workload, machine, doubts.append)
     settings = following(memory, settings, config.out)
     stack.enter_context(allocating_for(memory, device, is_limited=bool(config.max_memory_gb)))
-    for name, trained in source.facts.trained_with.items():
-        now = getattr(settings.rollout, name)
-        if PurePath(now).name != PurePath(trained).name:  # a hook's file may be named from another folder
-            warn(f"{config.model} was trained with {flag(name)} {trained}: prompts for {now} are new to it")
-    model = load_model(source, settings.model, device, plan.trains)
+    for change in _changed_prompts(source.facts.trained_with, settings.rollout):
+        warn(f"{config.model} was trained with {change}")
+    if plan.checkpoint:  # as its run held it, which for tiny also takes that run's seed
+        model = load_model(source, replace(settings.model, seed=plan.checkpoint.seed), device)
+        load_policy(plan.checkpoint.path, model)
+        model.policy.unrounded.clear()
+    else:
+        model = load_model(source, settings.model, device, plan.trains)
     choose_policy_kernels(model.policy, settings.model, warn)
     sampler = start_sampler(model.policy, settings.sampler, schedule.chat.stop_ids, warn)
     for doubt in doubts:  # only now, as a refusal would have said it better
         warn(doubt)
     return Assembly(settings, memory, model, sampler, Rollout(schedule, sampler, FailureLog(warn)))
+
+
+def _changed_prompts(trained_with: dict[str, str], settings: RolloutSettings) -> Iterator[str]:
+    for name, trained in ({"prompt_flags": ""} | trained_with).items() if trained_with else ():
+        now = getattr(settings, name)
+        if name == "prompt_flags" and now != trained:
+            yield f"{trained or 'the usual prompts'}, and is now run with {now or 'the usual prompts'}"
+        elif PurePath(now).name != PurePath(trained).name:  # a hook's file may be named from another folder
+            yield f"{flag(name)} {trained}: prompts for {now} are new to it"
 
 
 def start_algorithm(plan: Plan, assembly: Assembly, warn: Callable[[str], None]) -> Algorithm:

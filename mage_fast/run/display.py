@@ -96,9 +96,8 @@ class Display:
         if method.expert == ENV_EXPERT or settings.evaluation.eval_trials:
             episodes = "1 episode" if trial.episodes == 1 else f"{trial.episodes} episodes"
             workers = f", in up to {env.env_workers} worker processes" if env.env_workers else ""
-            self.say(
-                f"Task     {env.env}: {episodes}, memory {trial.memory}, {trial.actions} actions{workers}"
-            )
+            actions = f"{trial.actions} actions" + " after reasoning" * bool(trial.reasoning_tokens)
+            self.say(f"Task     {env.env}: {episodes}, memory {trial.memory}, {actions}{workers}")
             if caveat := assembly.rollout.schedule.env.caveat:
                 self.say(f"Caveat   {caveat}")
         for number, choice in enumerate(choices):
@@ -142,6 +141,10 @@ class Display:
             + (f"  {metrics.failed_trials} failed" if metrics.failed_trials else "")
         )
 
+    def validation(self, line: dict[str, Any], is_best: bool) -> None:
+        returns, best = _returns(line["return_by_episode"]), "  the best so far" if is_best else ""
+        self.say(f"Validation after iteration {line['iteration']}: {returns}{best}")
+
     def evaluation(self, results: dict[str, Any]) -> None:
         corner = "opponent" if results["by_opponent"] else ""
         self.say("\nMean reward in each episode, and the 95% margin of the last\n")
@@ -171,10 +174,14 @@ def _table(lines: Lines, corner: str) -> Table:
     return table
 
 
+def _returns(by_episode: Sequence[float | None]) -> str:
+    return "return " + " ".join(signed(value, 2) for value in by_episode)
+
+
 def _headline(metrics: Metrics) -> str:
     play = metrics.play
     if not isinstance(play, ImitationStats):
-        return "return " + " ".join(signed(value, 2) for value in play.return_by_episode)
+        return _returns(play.return_by_episode)
     agreement = "" if play.agreement is None else f"  agreement {play.agreement:.0%}"
     if play.discriminator_loss is not None:  # the policy's clipped loss is about 0
         return f"discriminator loss {play.discriminator_loss:.3f}{agreement}"

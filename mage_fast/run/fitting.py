@@ -101,7 +101,7 @@ def _job(plan: Plan, settings: Settings, source: ModelSource, on: Workload) -> J
         on.dtype.itemsize,
         settings.rollout.max_context_tokens,
         trials=MAX_LIVE_TRIALS if plan.method.imitates else min(-(-trials // ranks.count()), MAX_LIVE_TRIALS),
-        writes_freely=bool(plan.conversations) or settings.rollout.actions == "text" or plan.memory.reflects,
+        writes_freely=bool(plan.conversations) or settings.rollout.samples_free_text or plan.memory.reflects,
         trains=plan.trains,
         lora_rank=update.lora_rank,
         has_kl=bool(update.kl_coef),

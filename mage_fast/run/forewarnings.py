@@ -18,7 +18,7 @@ def forewarn(plan: Plan, assembly: Assembly) -> Iterator[str]:
     settings, chat = assembly.settings, assembly.rollout.schedule.chat
     if plan.conversations and (settings.evaluation.eval_trials or settings.env.env != Config.env):
         yield from _expert_against_env(plan, assembly)
-    writes_freely = plan.conversations or settings.rollout.actions == "text" or plan.memory.reflects
+    writes_freely = plan.conversations or settings.rollout.samples_free_text or plan.memory.reflects
     if (
         settings.model.lora_rank
         and writes_freely

@@ -23,6 +23,7 @@ from mage_fast.run.process import old_objects_unscanned, own_settings
 from mage_fast.run.saving import Saver
 from mage_fast.run.sinks import Sinks
 from mage_fast.run.trust import remember_as_own
+from mage_fast.run.validation import validate_if_due
 from mage_fast.settings.files import read_config_file, stored_settings
 from mage_fast.store.claiming import open_run
 from mage_fast.store.folder import CONFIG_FILE, EVAL_FILE, REPORT_FILE, RunFolder, model_iteration
@@ -36,12 +37,14 @@ def run_training(plan: Plan, on_iteration: Hook | None = None) -> Path:
         algorithm = start_algorithm(plan, assembly, display.warn_once)
         for warning in forewarn(plan, assembly):
             display.warn_once(warning)
-        with open_run(plan.draft.config.out, plan.resumes) as folder:
+        with open_run(plan.draft.config.out, plan.resumes, plan.draft.config.eval_every > 0) as folder:
             display.introduce(assembly, folder.path, plan.draft.explanation())
             saver = Saver(plan, assembly, algorithm.state, folder, display)
             if saver.done:
                 assembly.sampler.weights_changed()
                 display.say(f"Resumed  after iteration {saver.done}")
+            else:
+                ranks.from_leader(folder.discard_validations)
             settings = stored_settings(plan.draft, folder.path)
             ranks.from_leader(partial(folder.describe, settings, assembly.model.tokenizer))
             remember_as_own(folder.path, settings)
@@ -53,8 +56,11 @@ def run_training(plan: Plan, on_iteration: Hook | None = None) -> Path:
                 listeners = _listeners(plan, assembly, folder, sinks, display, saver)
                 if ranks.from_leader(lambda: on_iteration is not None):  # the others need not pass one
                     listeners.append(partial(_users_listener, on_iteration, saver))
+                validate = partial(validate_if_due, assembly, folder, saver, display)
                 with display.progress(saver.done), old_objects_unscanned():
-                    train(algorithm, assembly, saver, display, listeners)
+                    validate()
+                    train(algorithm, assembly, saver, display, [*listeners, lambda _: validate()])
+                    validate()  # a listener that ends the run comes before it
                 _finish(assembly, folder, saver, display)
     return folder.path
 

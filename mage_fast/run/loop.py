@@ -9,7 +9,7 @@ from mage_fast.algorithms.method import Algorithm, UpdateResult
 from mage_fast.base import ranks
 from mage_fast.base.tokens import covering
 from mage_fast.records import Cost, CreditedRow, Metrics, Trial
-from mage_fast.rollout.groups import count_faults
+from mage_fast.rollout.groups import count_faults, mean_info
 from mage_fast.run.assembly import Assembly
 from mage_fast.run.display import Display
 from mage_fast.run.process import seldom_collecting
@@ -68,4 +68,5 @@ class _Meter:
         failed = rollout.failures.count - self._failed_before
         plays_env = self._assembly.settings.algorithm.expert == ENV_EXPERT
         caveat = (rollout.schedule.env.caveat or None) if plays_env else None
-        return Metrics(iteration, result.update, result.play, count_faults(trials), cost, failed, caveat)
+        faults, info = count_faults(trials), mean_info(trials) or None
+        return Metrics(iteration, result.update, result.play, faults, cost, failed, caveat, info)

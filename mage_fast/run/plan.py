@@ -18,19 +18,31 @@ from mage_fast.envs.host.finding import option_warnings, settled_options
 from mage_fast.envs.host.loading import EnvSpec, load_env
 from mage_fast.envs.host.probing import first_step
 from mage_fast.rollout.memory import Memory, memory_named
+from mage_fast.rollout.prompts import reworded
 from mage_fast.run.trust import is_own, vet_stored_settings
-from mage_fast.settings.config import ENV_EXPERT, MAY_FOLLOW, Given, flag
+from mage_fast.settings.config import ENV_EXPERT, MAY_FOLLOW, Config, Given, flag
 from mage_fast.settings.conflicts import check_env_use, check_method_use, unused_settings
 from mage_fast.settings.defaults import Draft, choose_actions, follow_env, follow_method
 from mage_fast.settings.files import ConfigFile
 from mage_fast.settings.layers import layer_settings, layer_training
 from mage_fast.settings.resuming import MAY_CHANGE, resumed_settings
-from mage_fast.store.folder import METRICS_FILE, MODEL_FOLDER, has_begun, holds_a_run, read_stored_config
+from mage_fast.store.folder import (
+    CHECKPOINTS_FOLDER,
+    METRICS_FILE,
+    MODEL_FOLDER,
+    TOKENIZER_FILE,
+    has_begun,
+    holds_a_run,
+    is_best_model,
+    is_checkpoint,
+    read_stored_config,
+)
 
 _TASK_SETTINGS = (
     *("env", "env_option", "env_workers", "env_timeout"),
     *("memory", "actions", "prompt_format", "thinking", "keep_reasoning"),
     *("stop_on_success", "max_turns", "max_reply_tokens", "max_context_tokens", "seed", "revision", "date"),
+    *("reasoning_tokens", "show_outcome", "prompts"),
     *("eval_trials", "eval_episodes", "eval_temperature", "eval_top_p", "eval_top_k"),
 )
 # The others are not taken from a run, which may come from another machine.
@@ -38,6 +50,16 @@ EVALUATION_SETTINGS = (
     *_TASK_SETTINGS,
     *("backend", "device", "precision", "cuda_graphs", "kv_cache_gb", "max_memory_gb"),
 )
+
+
+@dataclass(frozen=True)
+class StoredWeights:
+    """A checkpoint to evaluate, and what its run says of the model that they go into."""
+
+    path: Path
+    tokenizer: Path
+    seed: int
+    imitates: bool
 
 
 @dataclass(frozen=True)
@@ -54,6 +76,7 @@ class Plan:
     flags: frozenset[str] = frozenset()  # the settings that the command itself gave, and no file
     resumes: bool = False
     trains: bool = True
+    checkpoint: StoredWeights | None = None
 
     @property
     def needs_undo_copy(self) -> bool:
@@ -95,13 +118,20 @@ def _plan_from(draft: Draft, chosen: Iterable[str], file: ConfigFile, own: Given
 
 
 def plan_evaluation(source: str, flags: Given) -> Plan:
-    """`source` is a run's folder, or what --model takes."""
+    """`source` is a run's folder, its best model, one of its checkpoints, or what --model takes."""
     if flags.get("eval_trials") == 0:
         raise UsageError("--eval-trials must be at least 1 here")
-    stored, kept = _task_settings_of(source, flags)
-    config = layer_settings(kept, flags)
+    run, model = _run_and_model(source)
+    stored = read_stored_config(run) if run else ConfigFile()
+    kept, checkpoint = _task_settings(stored, flags), None
+    if run and model is None:
+        began = Config(**stored.settings)
+        kept |= {"model": began.model, "lora_rank": began.lora_rank}
+        imitates = method_named(began.algo).imitates
+        checkpoint = StoredWeights(Path(source), run / TOKENIZER_FILE, began.seed, imitates)
+    config = layer_settings({"model": model}, kept, flags)
     plan = _plan_from(Draft(replace(config, episodes=config.eval_episodes)), (), stored, flags)
-    return replace(plan, trains=False)
+    return replace(plan, trains=False, checkpoint=checkpoint)
 
 
 def make_plan(draft: Draft, chosen: Iterable[str] = ()) -> Plan:
@@ -117,6 +147,7 @@ def make_plan(draft: Draft, chosen: Iterable[str] = ()) -> Plan:
     advantage = load_hook("--advantage", config.advantage) if config.advantage else None
     loss = load_hook("--loss", config.loss) if config.loss else None
     memory = memory_named(str(config.memory))
+    reworded(config.prompts)  # refuses a wrong name or placeholder
     env, opening = _open_env(draft, method)
     conversations = (
         [] if config.expert == ENV_EXPERT else read_conversations(Path(config.expert), config.revision)
@@ -150,14 +181,28 @@ def _open_env(draft: Draft, method: Method) -> tuple[EnvSpec, str]:
     return env, f"{first.task} {first.text} {first.hint}"
 
 
-def _task_settings_of(source: str, flags: Given) -> tuple[ConfigFile, Given]:
-    run = Path(source)
+def _run_and_model(source: str) -> tuple[Path | None, str | None]:
+    """A model may have no run, and a checkpoint is no model."""
+    path = Path(source)
+    if is_checkpoint(path):
+        if not holds_a_run(str(run := path.resolve().parent.parent)):
+            raise UsageError(
+                f"{path} is a checkpoint, which needs its run: keep it in RUN/{CHECKPOINTS_FOLDER}"
+            )
+        return run, None
+    if is_best_model(path) and holds_a_run(str(run := path.resolve().parent)):
+        return run, source
     # A model's folder has a config.json too, but neither of these.
-    if not (run / MODEL_FOLDER).is_dir() and not (run / METRICS_FILE).is_file():
-        return ConfigFile(), {"model": source}
-    if not (run / MODEL_FOLDER).is_dir():
-        raise UsageError(f"run {run} has no {MODEL_FOLDER}/ folder: it did not finish")
-    stored = read_stored_config(run)
+    if (path / MODEL_FOLDER).is_dir():
+        return path, str(path / MODEL_FOLDER)
+    if (path / METRICS_FILE).is_file():
+        saved = max(filter(is_checkpoint, path.glob(f"{CHECKPOINTS_FOLDER}/*[0-9]")), default=None)
+        remedy = f"; evaluate its checkpoint {saved}" if saved else ""
+        raise UsageError(f"run {path} has no {MODEL_FOLDER}/ folder: it did not finish{remedy}")
+    return None, source
+
+
+def _task_settings(stored: ConfigFile, flags: Given) -> Given:
     kept = {name: stored.settings[name] for name in _TASK_SETTINGS if name in stored.settings}
     if not kept.get("eval_trials"):
         kept.pop("eval_trials", None)
@@ -165,4 +210,4 @@ def _task_settings_of(source: str, flags: Given) -> tuple[ConfigFile, Given]:
     for name in ("max_turns", "env_workers", "env_timeout"):
         if flags.get("env", kept.get("env")) != kept.get("env") or name in stored.defaulted:
             kept.pop(name, None)
-    return stored, kept | {"model": str(run / MODEL_FOLDER)}
+    return kept

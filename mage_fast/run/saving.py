@@ -1,8 +1,6 @@
 """When a run is saved: every few iterations, when it is stopped or a hook fails, and at its end."""
 
-import hashlib
-import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
@@ -12,21 +10,27 @@ from torch import Tensor
 
 from mage_fast.algorithms.state import State
 from mage_fast.base import ranks
-from mage_fast.base.errors import Stopped, UsageError
+from mage_fast.base.errors import Stopped, UsageError, one_line
 from mage_fast.base.user_code import HookError
 from mage_fast.model.device import OutOfMemory
 from mage_fast.model.export import export_model, source_files
 from mage_fast.model.exported_weights import exported_weights
 from mage_fast.model.loading import IMITATION_MARK, PROMPTS_MARK
-from mage_fast.model.offload import to_host
 from mage_fast.reporting.page import write_report
 from mage_fast.run.assembly import Assembly
 from mage_fast.run.display import Display
 from mage_fast.run.plan import Plan
 from mage_fast.settings.config import ENV_EXPERT
 from mage_fast.settings.resuming import fixed_settings
-from mage_fast.store.checkpoints import Checkpoints, file_digest
-from mage_fast.store.folder import ADAPTER_FOLDER, MODEL_FOLDER, REPORT_FILE, RunFolder, model_iteration
+from mage_fast.store.checkpoints import Checkpoints, file_digest, model_inputs
+from mage_fast.store.folder import (
+    ADAPTER_FOLDER,
+    BEST_FOLDER,
+    MODEL_FOLDER,
+    REPORT_FILE,
+    RunFolder,
+    model_iteration,
+)
 
 
 class Saver:
@@ -103,20 +107,33 @@ class Saver:
         if self.done > self._resumed_after or exported != self.done or self._exports_again:
             self._save_model()
 
+    def save_best(self, validation: dict[str, Any]) -> bool:
+        """A failure is a warning, as with a checkpoint: the run is worth more."""
+        export = self._exporter(lambda _: None)
+        try:
+            ranks.from_leader(partial(self._folder.save_best, export, validation))
+        except Exception as error:  # the disk or the memory may be full
+            self._display.warn_once(f"cannot replace {BEST_FOLDER}/: {one_line(error.__cause__ or error)}")
+            return False
+        return True
+
     def _save_model(self) -> None:
-        export = partial(self._export, self._state.learners["policy"].optimiser.masters())
+        export = self._exporter(lambda how: self._display.say(f"Exported {how}"))
         ranks.from_leader(partial(self._folder.save_model, export, self.done))
 
-    def _export(self, masters: dict[str, Tensor], folder: Path) -> None:
+    def _exporter(self, say: Callable[[str], None]) -> Callable[[Path], None]:
+        """All ranks call this, and the leading one what it returns."""
+        return partial(self._export, self._state.learners["policy"].optimiser.masters(), say)
+
+    def _export(self, masters: dict[str, Tensor], say: Callable[[str], None], folder: Path) -> None:
         settings, model = self._assembly.settings, self._assembly.model
         plays_env = settings.algorithm.expert == ENV_EXPERT
-        names = ("prompt_format", "actions", "memory") if plays_env else ("prompt_format",)
+        names = ["prompt_format", "actions", "memory"] if plays_env else ["prompt_format"]
+        names += ["prompt_flags"] * bool(settings.rollout.prompt_flags)
         marks: dict[str, object] = {PROMPTS_MARK: {name: getattr(settings.rollout, name) for name in names}}
         if self._imitates:
             marks[IMITATION_MARK] = True
-        weights = exported_weights(
-            model, masters, settings.run.export_precision, lambda how: self._display.say(f"Exported {how}")
-        )
+        weights = exported_weights(model, masters, settings.run.export_precision, say)
         export_model(
             model, weights, folder, self._source_files, marks, self._assembly.rollout.schedule.chat.stop_ids
         )
@@ -133,18 +150,11 @@ class Saver:
 
 def _inputs(plan: Plan, assembly: Assembly) -> dict[str, Any]:
     """What the settings only point to. It must be the same on every rank, and when a run resumes."""
-    expert, policy = assembly.settings.algorithm.expert, assembly.model.policy
+    expert = assembly.settings.algorithm.expert
     inputs: dict[str, Any] = {} if expert == ENV_EXPERT else {"expert's file": file_digest(Path(expert))}
-    words = json.dumps(assembly.model.tokenizer.get_vocab(), sort_keys=True).encode()
     population = {name: float(weight) for name, weight in plan.env.population.items()}
-    inputs |= {"population": population, "vocabulary": hashlib.sha256(words).hexdigest()}
+    inputs |= {"population": population, **model_inputs(assembly.model)}
     inputs["environment's caveat"] = plan.env.caveat  # generated data and real data must not mix
-    if policy.frozen:  # a checkpoint then holds only the adapters
-        digest = hashlib.sha256()
-        for name in sorted(policy.frozen):
-            weight = policy.unrounded.get(name, policy.get_parameter(name))
-            digest.update(to_host(weight).float().contiguous().numpy().data)
-        inputs["base model"] = digest.hexdigest()
 
     own = inputs | {name: value for name, value in vars(plan.draft.config).items() if name != "device"}
     first, *others = ranks.gather(own)

@@ -8,6 +8,7 @@ from typing import Any, Literal, TypeAlias, get_args
 
 from mage_fast.base.errors import UsageError, unknown_name
 from mage_fast.settings.options import read_options
+from mage_fast.settings.rewording import read_rewording
 from mage_fast.settings.values import convert
 
 FORMAT = 1  # of config.json and the run folder around it
@@ -114,6 +115,12 @@ class Config:
     export_precision: ExportPrecision = _setting(
         "auto", "of model/; auto is the source's, or fp32 where that would lose training"
     )
+    eval_every: int = _setting(0, "iterations between validations, which keep the best model; 0: none", 0)
+    reasoning_tokens: int = _setting(0, "limit of the free reasoning before each choice", 0, 2**20)
+    show_outcome: bool = _setting(True, "tell the model each episode's reward and success")
+    prompts: dict[str, str] = field(
+        default_factory=dict, metadata={"help": "YAML that rewords our prompts, and sets the system message"}
+    )
 
 
 SETTINGS = {setting.name: setting for setting in fields(Config)}
@@ -144,6 +151,8 @@ def read_setting(name: str, value: object) -> Any:
         raise unknown_name("setting", name, SETTINGS)
     if name == "env_option":
         return read_options(value, flag(name))
+    if name == "prompts":
+        return read_rewording(value)
     if name in (*HOOKS, "date") and value in ("", None):
         return ""
     if callable(value) and name in PATHS:

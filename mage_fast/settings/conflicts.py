@@ -29,6 +29,10 @@ def check_method_use(config: Config, method: MethodFacts) -> None:
         raise UsageError(f"{algo} has no clipped term for --loss to replace")
     if config.divide_by_std and "divide_by_std" not in method.reads:
         raise UsageError(f"{algo} has no centred term for --divide-by-std to divide")
+    if config.reasoning_tokens and config.revision == 1:
+        raise UsageError("--reasoning-tokens is newer than --revision 1")
+    if config.eval_every and config.eval_trials == 0:
+        raise UsageError("--eval-every needs --eval-trials above 0")
     if config.temperature == 0:
         raise UsageError("--temperature must be above 0 in training; for evaluation use --eval-temperature 0")
     if config.eval_top_p == 0:
@@ -54,6 +58,8 @@ def unused_settings(config: Config, method: MethodFacts) -> dict[str, str]:
         unused |= dict.fromkeys(("clip_low", "clip_high"), "with --loss, which replaces the clipped term")
     if config.episodes == 1 and config.memory not in MEMORIES:
         unused["memory"] = "on training with --episodes 1"
+    if config.reasoning_tokens and config.memory not in REFLECTING_MEMORIES and config.expert == ENV_EXPERT:
+        unused["max_reply_tokens"] = "on the reasoning, whose limit is --reasoning-tokens"
     if not config.env_workers:
         unused["env_timeout"] = "without --env-workers"
     return unused
@@ -70,8 +76,13 @@ def check_env_use(config: Config, method: MethodFacts, env: EnvFacts, lists_acti
         raise UsageError(f"--actions choice needs legal actions, and {config.env} lists none: use text")
     if config.actions == "choice" and (options := options_against_choice(config, env)):
         raise UsageError(f"--env-option {options[0]} needs --actions text")
-    if config.actions == "choice" and config.thinking:
-        raise UsageError("--thinking needs --actions text: in choice mode a reply is only the action")
+    if config.actions == "choice" and config.thinking and not config.reasoning_tokens:
+        raise UsageError("--thinking needs --actions text or --reasoning-tokens: a choice is only the action")
+    if config.actions == "text" and config.reasoning_tokens:
+        reason = (
+            "a text reply may reason already" if lists_actions else f"{config.env} lists no legal actions"
+        )
+        raise UsageError(f"--reasoning-tokens needs --actions choice, as {reason}: set it to 0")
     if config.actions == "text" and config.warmup_iterations:
         raise UsageError("--warmup-iterations needs --actions choice")
     if config.mix_opponents and len(env.population) < 2:
@@ -88,8 +99,9 @@ def _check_env_expert(config: Config, env: EnvFacts) -> None:
         )
     if config.memory in REFLECTING_MEMORIES and config.episodes != 1 and not env.has_expert_notes:
         raise UsageError(f"the expert of {config.env} writes no reflections: use --memory history or none")
-    if config.thinking:
-        raise UsageError(f"the expert of {config.env} gives no reasoning to imitate: use --no-thinking")
+    if config.thinking or config.reasoning_tokens:
+        remedy = "--reasoning-tokens 0" if config.reasoning_tokens else "--no-thinking"
+        raise UsageError(f"the expert of {config.env} gives no reasoning to imitate: use {remedy}")
 
 
 def check_model_use(settings: Settings, model: ModelFacts) -> None:

@@ -16,7 +16,7 @@ _SMALL_WIDTH = 1024  # narrower models are the ones that people run on a CPU
 # Each setting that the rules below read, and the defaults that it can move. None stands for all.
 FOLLOWERS: dict[str, set[str] | None] = {
     **dict.fromkeys(("model", "env", "env_option", "algo", "expert", "actions", "lora_rank")),
-    **dict.fromkeys(("memory", "thinking")),
+    **dict.fromkeys(("memory", "thinking", "reasoning_tokens")),
     "episodes": {"memory", "group_size", "eval_episodes"},
     "prompt_format": {"thinking"},
     "groups": {"updates_per_iteration"},
@@ -66,6 +66,8 @@ def choose_actions(draft: Draft, env: EnvFacts, lists_actions: bool) -> None:
     config = draft.config
     if not lists_actions:
         draft.offer(f"{config.env} lists no legal actions", actions="text")
+    elif config.reasoning_tokens:
+        draft.offer("for --reasoning-tokens", actions="choice")
     elif config.thinking:
         draft.offer("for --thinking", actions="text")
     elif env.choice_caveat and config.model != "tiny":  # which could not write an action
@@ -79,7 +81,7 @@ def choose_actions(draft: Draft, env: EnvFacts, lists_actions: bool) -> None:
 
 def follow_env(draft: Draft, method: MethodFacts, env: EnvFacts) -> None:
     """`env` has the options that the action mode needs."""
-    if draft.config.actions == "choice":
+    if draft.config.actions == "choice" and not draft.config.reasoning_tokens:
         draft.offer("for --actions choice", thinking=False)
     if method.imitates and draft.config.expert == ENV_EXPERT:
         draft.offer("the expert gives no reasoning", thinking=False)
@@ -161,6 +163,8 @@ def _kuhn_tuning(model: ModelFacts) -> dict[str, Any]:
 def _departure_from_tuning(config: Config) -> str:
     if config.actions != "choice":
         return as_flag("actions", config.actions)
+    if config.reasoning_tokens:
+        return as_flag("reasoning_tokens", config.reasoning_tokens)
     return as_flag("memory", config.memory) if config.memory in REFLECTING_MEMORIES else ""
 
 

@@ -23,6 +23,10 @@ _BEFORE_THEY_EXISTED = {
     "date": "",
     "max_memory_gb": 0.0,
     "export_precision": "fp32",
+    "eval_every": 0,
+    "reasoning_tokens": 0,
+    "show_outcome": True,
+    "prompts": {},
 }
 
 
@@ -53,11 +57,11 @@ def stored_settings(draft: Draft, out: Path) -> dict[str, Any]:
     }
 
 
-def read_config_file(path: Path) -> ConfigFile:
+def read_config_file(path: Path, is_in_a_run: bool = False) -> ConfigFile:
     if path.is_dir():
         raise UsageError(f"{path} is a folder: a run's settings are in {path / 'config.json'}")
     try:
-        return replace(_settings_from(_parse(path)), path=path)
+        return replace(_settings_from(_parse(path), is_in_a_run), path=path)
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from error
     except (UsageError, ValueError) as error:
@@ -81,13 +85,16 @@ def _parse(path: Path) -> object:
     return parsed
 
 
-def _settings_from(content: object) -> ConfigFile:
+def _settings_from(content: object, is_in_a_run: bool) -> ConfigFile:
     if not isinstance(content, dict):
         raise UsageError("expected settings as `name: value`")
     content = unique_keys([(key.replace("-", "_"), value) for key, value in content.items()])
     check_format(convert(content.pop("format", FORMAT), int, "format"), FORMAT, "it")
     if is_stored := content.pop("versions", None) is not None:
         content = content | {name: old for name, old in _BEFORE_THEY_EXISTED.items() if name not in content}
+    # Or someone else's run could name a file of the user's, and so put it into a report.
+    if (is_stored or is_in_a_run) and not isinstance(content.get("prompts", {}), dict):
+        raise UsageError("a run's `prompts` are the texts themselves: to name a file, use --prompts")
     defaults, followed = (_run_record(content, key) for key in ("defaults", "defaults_follow"))
     settings = {name: read_setting(name, value) for name, value in content.items()}
     then = settings | defaults | followed if defaults else {}

@@ -1,5 +1,7 @@
 """What a run uses: every setting with a value, in one part for each folder. config.py says what they mean."""
 
+import hashlib
+import json
 from collections.abc import Mapping
 from dataclasses import MISSING, dataclass, fields, is_dataclass
 from pathlib import Path
@@ -104,6 +106,25 @@ class RolloutSettings:
     revision: int
     date: str
     seed: int
+    reasoning_tokens: int
+    show_outcome: bool
+    prompts: dict[str, str]
+
+    @property
+    def samples_free_text(self) -> bool:
+        """In its turns."""
+        return self.actions == "text" or self.reasoning_tokens > 0
+
+    @property
+    def prompt_flags(self) -> str:
+        """Those that change what the model is told, and are off by default."""
+        digest = hashlib.sha256(json.dumps(self.prompts, sort_keys=True).encode()).hexdigest()[:8]
+        flags = {
+            "--reasoning-tokens": self.reasoning_tokens,
+            "--no-show-outcome": not self.show_outcome,
+            f"--prompts (digest {digest})": self.prompts,
+        }
+        return " ".join(name for name, is_on in flags.items() if is_on)
 
 
 @dataclass(frozen=True)
@@ -135,6 +156,7 @@ class EvaluationSettings:
     eval_temperature: float
     eval_top_p: float
     eval_top_k: int
+    eval_every: int
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from mage_fast.settings.layers import agrees
 
 MAY_CHANGE = {
     *("iterations", "out", "resume", "save_every", "log_trials", "tensorboard", "wandb"),
-    *("eval_trials", "eval_episodes", "eval_temperature", "eval_top_p", "eval_top_k"),
+    *("eval_trials", "eval_episodes", "eval_temperature", "eval_top_p", "eval_top_k", "eval_every"),
     *("backend", "attention", "device", "precision", "cuda_graphs", "kv_cache_gb"),
     *("micro_batch_tokens", "gradient_checkpointing", "env_workers", "env_timeout"),
     *("max_memory_gb", "export_precision"),
@@ -26,7 +26,8 @@ def resumed_settings(run: ConfigFile, asked: Config, named: Collection[str]) -> 
     stored = Config(**run.settings)
     moved = {name for name in given if _has_moved(name, getattr(stored, name), given[name])}
     for name in sorted(given.keys() - MAY_CHANGE - moved):
-        if not agrees(given[name], was := getattr(stored, name), stored.revision):
+        was = getattr(stored, name)
+        if given[name] != was if name == "prompts" else not agrees(given[name], was, stored.revision):
             raise UsageError(
                 f"cannot resume {asked.out} with {flag(name)} {_shown(given[name])}, since it began with "
                 f"{_shown(was)}: leave that out, or name another --out"

@@ -10,14 +10,25 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
 from mage_fast.algorithms.state import State
 from mage_fast.base import ranks
 from mage_fast.base.errors import UsageError
 from mage_fast.base.nesting import parse_json
+from mage_fast.model.loading import LoadedModel
+from mage_fast.model.offload import to_host
 from mage_fast.settings.files import check_format
 from mage_fast.settings.resuming import edited_setting
 from mage_fast.store import checkpoint_format_1, tensor_files
-from mage_fast.store.folder import CONFIG_FILE, MODEL_FOLDER, RunFolder, has_begun
+from mage_fast.store.folder import (
+    CHECKPOINTS_FOLDER,
+    CONFIG_FILE,
+    MANIFEST_FILE,
+    MODEL_FOLDER,
+    RunFolder,
+    has_begun,
+)
 from mage_fast.store.tensor_files import (
     Index,
     TensorFileError,
@@ -30,7 +41,7 @@ from mage_fast.store.writing import flush_to_disk, write_json
 
 FORMAT = 2
 _READERS = {1: checkpoint_format_1.read_index, 2: tensor_files.read_index}
-_MANIFEST = "manifest.json"
+_POLICY = "policy.weights"
 
 
 class Checkpoints:
@@ -45,7 +56,7 @@ class Checkpoints:
         """A resumed run must find these `settings` unchanged, and the `inputs` that they only point to."""
         self._settings = settings
         self._run, self._state, self._inputs, self._warn = run, state, inputs, warn
-        self._folder = run.path / "checkpoints"
+        self._folder = run.path / CHECKPOINTS_FOLDER
         self.newest: int | None = None  # the iteration of the last one that is known to be good
 
     def save(self, iteration: int) -> None:
@@ -88,7 +99,7 @@ class Checkpoints:
                 "log_bytes": self._run.flush_logs(),
                 "sha256": {file.name: file_digest(file) for file in sorted(partial.iterdir())},
             }
-            write_json(partial / _MANIFEST, manifest | {"own_sha256": manifest_digest(manifest)})
+            write_json(partial / MANIFEST_FILE, manifest | {"own_sha256": manifest_digest(manifest)})
             shutil.rmtree(final, ignore_errors=True)  # a damaged one, which `restore` passed over
             partial.rename(final)
             flush_to_disk(self._folder)
@@ -100,7 +111,7 @@ class Checkpoints:
         saved = sorted((int(path.name) for path in self._ours() if not path.suffix), reverse=True)
         for iteration in saved:
             try:
-                return iteration, self._verified(iteration)
+                return iteration, _verified(self._path(iteration), iteration)
             except TensorFileError as error:
                 self._warn(f"{self._path(iteration)} is damaged, and is passed over: {error}")
         if saved or (self._run.path / MODEL_FOLDER).exists():
@@ -112,42 +123,17 @@ class Checkpoints:
             self._warn(f"{self._run.path} has no checkpoint, so the run and its logs start again")
         return 0, {}
 
-    def _verified(self, iteration: int) -> dict[str, Any]:
-        path = self._path(iteration)
-        try:
-            manifest = parse_json((path / _MANIFEST).read_bytes())
-            check_format(manifest["format"], FORMAT, str(path))
-            if manifest.pop("own_sha256") != manifest_digest(manifest):
-                raise TensorFileError(f"its {_MANIFEST} is not what was written")
-            digests = {
-                file.name: file_digest(file) for file in path.iterdir() if file.name in manifest["sha256"]
-            }
-            for name, digest in manifest["sha256"].items():
-                if digests.get(name) != digest:
-                    raise TensorFileError(f"{name} is missing, or is not what was written")
-            if manifest["iteration"] != iteration:
-                raise TensorFileError(f"it holds iteration {manifest['iteration']}")
-            logs = {name: int(size) for name, size in manifest["log_bytes"].items()}
-            _index(path, manifest)
-            records = {"inputs": dict(manifest["inputs"]), "settings": dict(manifest.get("settings", {}))}
-            return manifest | {"log_bytes": logs} | records
-        except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
-            raise TensorFileError(f"its {_MANIFEST} cannot be read ({error})") from error
-
     def _load(self, path: Path, manifest: dict[str, Any]) -> None:
         if edit := edited_setting(manifest["settings"], self._settings):
             raise UsageError(
                 f"cannot resume from {path}, as {CONFIG_FILE} has been edited: {edit}. "
                 "Undo that, or give that file as --config with a new --out"
             )
-        for name, value in self._inputs.items():
-            if manifest["inputs"].get(name) != value:
-                raise UsageError(f"cannot resume from {path}: the {name} has changed since it was saved")
         try:
+            _check_inputs(manifest, self._inputs)
             index = _index(path, manifest)
             tensors = self._state.tensors(index)
-            if differing := sorted(all_shapes(tensors).items() ^ whole_shapes(index).items()):
-                raise TensorFileError(f"the model has changed, as in {differing[0][0]}")
+            _check_shapes(tensors, index)
             read_tensors(index, tensors)
         except TensorFileError as error:
             raise UsageError(f"cannot resume from {path}: {error}") from error
@@ -176,6 +162,63 @@ class Checkpoints:
 
     def _path(self, iteration: int) -> Path:
         return self._folder / f"{iteration:06}"
+
+
+def load_policy(path: Path, model: LoadedModel) -> None:
+    """A checkpoint's trained weights, into the model that its run began with."""
+    try:
+        manifest = ranks.from_leader(lambda: _verified(path))
+        _check_inputs(manifest, model_inputs(model))
+        index, weights = _index(path, manifest), model.policy.trained_weights(_POLICY)
+        _check_shapes(weights, {name: shards for name, shards in index.items() if name.startswith(_POLICY)})
+        read_tensors(index, weights)
+    except TensorFileError as error:
+        raise UsageError(f"cannot load {path}: {error}") from error
+
+
+def model_inputs(model: LoadedModel) -> dict[str, str]:
+    """Digests of what a checkpoint needs from its run's first model."""
+    policy, words = model.policy, json.dumps(model.tokenizer.get_vocab(), sort_keys=True).encode()
+    inputs = {"vocabulary": hashlib.sha256(words).hexdigest()}
+    if policy.frozen:  # it then holds only the adapters
+        digest = hashlib.sha256()
+        for name in sorted(policy.frozen):
+            weight = policy.unrounded.get(name, policy.get_parameter(name))
+            digest.update(to_host(weight).float().contiguous().numpy().data)
+        inputs["base model"] = digest.hexdigest()
+    return inputs
+
+
+def _check_inputs(manifest: dict[str, Any], inputs: dict[str, Any]) -> None:
+    for name, value in inputs.items():
+        if manifest["inputs"].get(name) != value:
+            raise TensorFileError(f"the {name} has changed since it was saved")
+
+
+def _check_shapes(tensors: dict[str, Tensor], index: Index) -> None:
+    if differing := sorted(all_shapes(tensors).items() ^ whole_shapes(index).items()):
+        raise TensorFileError(f"the model has changed, as in {differing[0][0]}")
+
+
+def _verified(path: Path, iteration: int | None = None) -> dict[str, Any]:
+    """Returns its manifest."""
+    try:
+        manifest = parse_json((path / MANIFEST_FILE).read_bytes())
+        check_format(manifest["format"], FORMAT, str(path))
+        if manifest.pop("own_sha256") != manifest_digest(manifest):
+            raise TensorFileError(f"its {MANIFEST_FILE} is not what was written")
+        digests = {file.name: file_digest(file) for file in path.iterdir() if file.name in manifest["sha256"]}
+        for name, digest in manifest["sha256"].items():
+            if digests.get(name) != digest:
+                raise TensorFileError(f"{name} is missing, or is not what was written")
+        if iteration not in (None, manifest["iteration"]):
+            raise TensorFileError(f"it holds iteration {manifest['iteration']}")
+        logs = {name: int(size) for name, size in manifest["log_bytes"].items()}
+        _index(path, manifest)
+        records = {"inputs": dict(manifest["inputs"]), "settings": dict(manifest.get("settings", {}))}
+        return manifest | {"log_bytes": logs} | records
+    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+        raise TensorFileError(f"its {MANIFEST_FILE} cannot be read ({error})") from error
 
 
 def _index(path: Path, manifest: dict[str, Any]) -> Index:

@@ -68,6 +68,12 @@ def cut_back(path: Path, iteration: int, size_then: int) -> str | None:
     return None
 
 
+def last_iteration(path: Path) -> int | None:
+    """Of a log that `cut_back` has mended."""
+    lines = path.read_bytes().splitlines() if path.exists() else []
+    return parse_json(lines[-1])["iteration"] if lines else None
+
+
 def _lines_up_to(path: Path, iteration: int) -> Iterator[tuple[bytes, bytes]]:
     """Each as it is, and as it should be: empty if it is no record."""
     with open(path, "rb") as file:

@@ -13,16 +13,18 @@ from mage_fast.base.errors import UsageError, one_line
 from mage_fast.base.nesting import parse_json
 from mage_fast.base.secrets import without_secrets
 from mage_fast.settings.config import FORMAT
-from mage_fast.settings.files import check_format, read_config_file
+from mage_fast.settings.files import check_format
 from mage_fast.store.folder import (
-    CONFIG_FILE,
     EVAL_FILE,
     METRICS_FILE,
     MODEL_FOLDER,
     TOKENIZER_FILE,
     TRIALS_FILE,
+    VALIDATIONS_FILE,
     holds_a_run,
+    is_validation_log,
     model_iteration,
+    read_stored_config,
 )
 
 _LATE_TRIALS = 4
@@ -37,24 +39,34 @@ class StoredRun:
     trials: list[dict[str, Any]]  # the first that was logged, and the last few
     tokenizer: Tokenizer | None
     evaluated_iteration: int | None
+    validations: list[dict[str, Any]]
 
 
 def read_run(folder: Path) -> StoredRun:
     if not holds_a_run(str(folder)):
         raise UsageError(f"{folder} is not a run's folder")
-    settings, evaluation = read_config_file(folder / CONFIG_FILE).settings, None
+    settings, evaluation = read_stored_config(folder).settings, None
     settings["env_option"] = without_secrets(settings.get("env_option", {}))  # earlier releases stored them
     try:
         if (folder / EVAL_FILE).is_file():
             evaluation = _parse(str(folder / EVAL_FILE), (folder / EVAL_FILE).read_bytes())
             check_format(evaluation.get("format", FORMAT), FORMAT, str(folder / EVAL_FILE))
         metrics = [_parse(*line) for line in _lines(folder / METRICS_FILE)]
+        log = folder / VALIDATIONS_FILE
+        validations = [_parse(*line) for line in _lines(log)] if is_validation_log(log) else []
         lines = _lines(folder / TRIALS_FILE)
         trials = [_parse(*line) for line in (*islice(lines, 1), *deque(lines, _LATE_TRIALS))]
     except OSError as error:
         raise UsageError(f"cannot read {error.filename}: {error.strerror}") from error
     return StoredRun(
-        str(folder), settings, metrics, evaluation, trials, _tokenizer(folder), model_iteration(folder)
+        str(folder),
+        settings,
+        metrics,
+        evaluation,
+        trials,
+        _tokenizer(folder),
+        model_iteration(folder),
+        validations,
     )
 
 

@@ -23,7 +23,7 @@ class _Entry(NamedTuple):
     token: int
     advantage: float
     old_logp: float
-    is_reflection: bool = False
+    is_prose: bool = False
     is_sampled: bool = True
     place: int = 0
 
@@ -34,7 +34,7 @@ class Entries:
 
     advantage: Tensor
     old_logp: Tensor
-    is_reflection: Tensor
+    is_prose: Tensor  # in a reflection, or in the reasoning before a choice
     is_sampled: Tensor  # false only for the entries that warm-up adds
     place: Tensor  # among all sampled tokens of the rows that were given
 
@@ -74,8 +74,8 @@ def micro_batches(
         chosen: list[_Entry] = []
         for sequence, path in subtree.paths.items():
             for credited, positions, first_place in (trained[number] for number in by_input[sequence]):
-                entries = _entries(credited, positions, first_place, path, token_weights)
-                (free if credited.row.allowed_ids is None else chosen).extend(entries)
+                for entry in _entries(credited, positions, first_place, path, token_weights):
+                    (chosen if entry.allowed else free).append(entry)
         parts = [
             _head_inputs(entries, device)
             for entries in (free, _even_out(chosen) if warm_up else chosen)
@@ -93,13 +93,12 @@ def _entries(
     path: list[int],
     token_weights: Sequence[float] | None,
 ) -> Iterator[_Entry]:
-    row, is_reflection = credited.row, credited.row.kind == "reflect"
+    row = credited.row
     for place, at in enumerate(positions, first_place):
         node, allowed = path[len(row.prompt_ids) - 1 + at], row.allowed_ids[at] if row.allowed_ids else ()
         advantage = credited.advantage if token_weights is None else token_weights[place]
-        yield _Entry(
-            node, allowed, row.reply_ids[at], advantage, row.logprobs[at], is_reflection, True, place
-        )
+        is_prose = row.kind == "reflect" if row.allowed_ids is None else not allowed
+        yield _Entry(node, allowed, row.reply_ids[at], advantage, row.logprobs[at], is_prose, True, place)
 
 
 def _even_out(entries: list[_Entry]) -> list[_Entry]:

@@ -51,10 +51,10 @@ class Learner:
         policy: Policy,
         settings: UpdateSettings,
         loss: Loss = "clipped",
-        reflection_entropy_coef: float | None = None,  # None: as for turns
+        prose_entropy_coef: float | None = None,  # for reflections and reasoning; None: as for turns
     ) -> None:
         self._policy, self._settings, self._loss = policy, settings, loss
-        self._reflection_entropy_coef = reflection_entropy_coef
+        self._prose_entropy_coef = prose_entropy_coef
         fuse_steps(policy.decoder, policy.kernels)
         self._reference_model = None
         if settings.kl_coef and not settings.lora_rank:
@@ -92,7 +92,7 @@ class Learner:
     def backward(self, rows: Sequence[CreditedRow], iteration: int) -> StepStats | None:
         """Finds the gradient of the mean loss over the rows' sampled tokens. None if they have none."""
         if warm_up := self._warms_up(iteration):
-            rows = [credited for credited in rows if credited.row.allowed_ids is not None]
+            rows = [_only_the_choice(credited) for credited in rows if credited.row.allowed_ids is not None]
         row = row_of_each_token(rows)
         if not len(row):
             return None
@@ -161,13 +161,11 @@ class Learner:
             with torch.no_grad(), adapters_off(self._policy.decoder):
                 ref_logps = (self._reference_model or self._policy).logprobs(batch.tree, settings.temperature)
         for_turns = settings.entropy_coef * self._decay(iteration)
-        for_reflections = (
-            for_turns if self._reflection_entropy_coef is None else self._reflection_entropy_coef
-        )
+        for_prose = for_turns if self._prose_entropy_coef is None else self._prose_entropy_coef
         return [
             Objective(
                 entries.advantage,
-                torch.where(entries.is_reflection, for_reflections, for_turns),
+                torch.where(entries.is_prose, for_prose, for_turns),
                 entries.old_logp if self._loss == "clipped" else None,
                 ref_logp,
                 settings.kl_coef,
@@ -198,6 +196,13 @@ class Learner:
         for credited in rows:
             steps[places[credited.group] % len(steps)].append(credited)
         return steps
+
+
+def _only_the_choice(credited: CreditedRow) -> CreditedRow:
+    """The reasoning before it becomes context."""
+    pairs = zip(credited.row.reply_ids, credited.row.allowed_ids or (), strict=True)
+    allowed = tuple(options or (token,) for token, options in pairs)
+    return replace(credited, row=replace(credited.row, allowed_ids=allowed))
 
 
 def _warm_up(entries: Entries) -> Objective:

@@ -114,6 +114,15 @@ def test_a_stored_run_is_read_with_its_old_behaviour_for_each_newer_setting():
     assert [settings[name] for name in ("advantage", "loss", "clip_low", "clip_high")] == ["", "", 0.2, 0.2]
     assert (settings["revision"], settings["date"]) == (1, "")
     assert (settings["max_memory_gb"], settings["export_precision"]) == (0, "fp32")
+    newest = [settings[name] for name in ("eval_every", "reasoning_tokens", "show_outcome", "prompts")]
+    assert newest == [0, 0, True, {}]
+
+
+@each_stored_run
+@pytest.mark.usefixtures("stored")
+def test_a_checkpoint_of_format_1_evaluates_as_its_run_did(name):
+    evaluate.main([str(max(Path(name, "checkpoints").iterdir())), "--out", "again", "--device", "cpu"])
+    assert read("again/eval.json") == read(f"{name}/eval.json")
 
 
 @pytest.mark.usefixtures("stored")

@@ -1,4 +1,4 @@
-"""Trials played by a script in place of a model, to see exactly what a model would be shown."""
+"""What a model is shown in a trial, and what becomes of its replies."""
 
 import random
 from functools import partial
@@ -8,59 +8,22 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, normalizers
 from transformers import PreTrainedTokenizerFast
 
-from chat_templates import FAITHFUL, OPENS_THINKING, STRIPS_THINKING, chat_tokenizer
+from chat_templates import OPENS_THINKING, STRIPS_THINKING
 from mage_fast.base.errors import UsageError
 from mage_fast.base.waiting import run_alone
 from mage_fast.envs.host.instances import reset
-from mage_fast.envs.host.loading import load_env
 from mage_fast.envs.host.tasks import training_tasks
-from mage_fast.records import Reply, Task
-from mage_fast.rollout import prompts
+from mage_fast.records import Task
 from mage_fast.rollout.codec import TextCodec
 from mage_fast.rollout.context import Context
 from mage_fast.rollout.formats import chat_format
-from mage_fast.rollout.memory import memory_named
 from mage_fast.rollout.parsing import Thinking
-from mage_fast.rollout.schedule import Schedule, penalty
-from mage_fast.settings.resolved import RolloutSettings
-from resolving import part
+from mage_fast.rollout.prompts import Prompts
+from mage_fast.rollout.schedule import penalty
+from scripted import Scripted
 
+OURS = Prompts()
 GO, STAY = "I will go. <action>go</action>", "<action>stay</action>"
-
-
-class Scripted:
-    def __init__(self, template=FAITHFUL, env="toy_envs:Echo", options=None, **settings):
-        self.tokenizer = chat_tokenizer(template)
-        self.end = self.tokenizer.eos_token_id
-        self.env = load_env(env, options or {}, revision=settings.get("revision", 2))
-        limits = {"max_turns": self.env.max_turns, "max_reply_tokens": 5000, "max_context_tokens": 50_000}
-        self.settings = part(
-            RolloutSettings,
-            **{"actions": "text", "prompt_format": "chat" if template else "plain", **limits} | settings,
-        )
-        self.chat = chat_format(self.tokenizer, [] if template else [self.end], self.settings)
-
-    def play(self, *replies, task=None, withheld=None):
-        """A reply is text, or ids."""
-        schedule = Schedule(self.env, self.chat, memory_named(self.settings.memory), self.settings, withheld)
-        trial, replies = schedule.trial(task or Task(0, "train"), 0, 0), cycle(replies)
-        try:
-            request = next(trial)
-            while True:
-                request = trial.send(self._answer(request, next(replies)))
-        except StopIteration as end:
-            return end.value
-
-    def shown(self, row):
-        return self.tokenizer.decode(row.prompt_ids)
-
-    def _answer(self, request, reply):
-        if request.choices is not None:
-            ids = next((ids for ids, action in request.choices.actions.items() if action == reply), ())
-        else:
-            ids = (*self.chat.codec.encode_markup(reply), self.end) if isinstance(reply, str) else reply
-        kept = ids[: request.max_tokens]
-        return Reply(kept, (0.0,) * len(kept), None, complete=kept == ids)
 
 
 @pytest.mark.parametrize(
@@ -88,7 +51,7 @@ def test_the_action_is_in_the_last_tags_outside_thinking(reply, action):
 def test_two_turns_have_the_ids_of_the_templates_own_rendering(keep_reasoning):
     script = Scripted(episodes=1, keep_reasoning=keep_reasoning)
     first, second = script.play(GO).rows
-    opening = f"Say go.\n{prompts.ROUNDS}\n{prompts.REPLY_IN_TAGS}\n\nThe task.\n\nRound 1:\nStart."
+    opening = f"Say go.\n{OURS.rounds}\n{OURS.reply_in_tags}\n\nThe task.\n\nRound 1:\nStart."
     texts = [opening, GO if keep_reasoning else "<action>go</action>", "Next."]
     messages = [{"role": role, "content": text} for role, text in zip(cycle(["user", "assistant"]), texts)]
     for row, count in ((first, 1), (second, 3)):
@@ -126,7 +89,7 @@ def test_a_turn_without_an_action_leaves_no_reply_to_imitate():
     script = Scripted()
     shown = script.shown(script.play("Hm.").rows[1])
     assert shown.count("<|turn|>assistant") == 1
-    assert prompts.NO_ACTION_FOUND in shown
+    assert OURS.no_action_found in shown
 
 
 def test_a_template_may_open_the_thinking_block():
@@ -208,14 +171,14 @@ def test_what_each_memory_mode_shows(memory, shows_turns, shows_note, shows_outc
     assert ("<action>stay</action>" in last_start) == ("Next." in last_start) == shows_turns
     assert last_start.count("Note: Go twice.") == 2 * shows_note
     assert ("No win +0" in last_start) == ("Won +2" in last_start) == shows_outcomes
-    assert not any(word in last_start for word in ("Private", "early", "I will go", prompts.REFLECT["text"]))
+    assert not any(word in last_start for word in ("Private", "early", "I will go", OURS.reflect_in_tags))
     assert (trial.rows[-2].prompt_ids == trial.rows[0].prompt_ids) == (memory == "none")
 
 
 def test_a_reflection_sees_the_episode_and_its_outcome():
     script = Scripted(memory="reflection")
     shown = script.shown(script.play(STAY, GO, "<remark>x</remark>").rows[2])
-    assert all(part in shown for part in ("<action>stay</action>", "Won +1", prompts.REFLECT["text"]))
+    assert all(part in shown for part in ("<action>stay</action>", "Won +1", OURS.reflect_in_tags))
 
 
 def test_a_remark_is_capped_and_a_missing_one_is_invalid():
@@ -320,7 +283,7 @@ def test_a_row_has_what_its_action_got_back_and_its_penalty():
     rows = script.play(GO, "Hm.", "<remark>x</remark>").rows[:3]
     assert [(row.observation, row.penalty) for row in rows] == [
         ("Done.", 0),
-        (prompts.NO_ACTION_FOUND, 3),
+        (OURS.no_action_found, 3),
         ("", 0),
     ]
 

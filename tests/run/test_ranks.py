@@ -28,7 +28,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("ranks")]  # so that one
 COMMON = f"--device cpu {SMALL} --lr 1e-6 --max-reply-tokens 6 --warmup-iterations 0"
 HOOKS = "--advantage hooks:advantage --loss hooks:loss --memory hooks:memory"
 ALIKE = {
-    "plain": "--eval-trials 36",
+    "plain": "--eval-trials 36 --eval-every 1",
     "uneven": "--groups 3 --memory both --micro-batch-tokens 150 --updates-per-iteration 2 --kl-coef 0.5",
     "one-path": "--env toy_envs:Doors --groups 1 --episodes 1 --entropy-coef 0.1",  # so one rank has no rows
     "tied": "--model llama --kl-coef 0.5 --gradient-checkpointing --actions text --micro-batch-tokens 900",

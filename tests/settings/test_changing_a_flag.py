@@ -98,6 +98,7 @@ OTHER_VALUES = {
     "revision": 1,
     "advantage": "math:sqrt",
     "loss": "math:sqrt",
+    "prompts": {"heading": "Try {number}:"},
     "episodes": 5,
     "groups": 5,
     "max_context_tokens": 500,

@@ -53,6 +53,15 @@ def random_rows(model, seed, count=10):
     return rows
 
 
+def reasoning_rows(model, seed):
+    """Free tokens, forced ones and then a choice, beside rows of the other kinds."""
+    rng, rows = random.Random(seed), random_rows(model, seed, count=3)
+    for length in (1, 1, 4, 4, 7):
+        ids = (*rng.choices(range(3), k=length), 8, 9, rng.randrange(3))
+        rows.append(make_row(model, rng, (4, 5), ids, (*[()] * length, (8,), (9,), (0, 1, 2))))
+    return rows
+
+
 def clipped_term(logp, old_logp, advantage, settings):
     ratio = (logp - old_logp).exp()
     loss = torch.max(
@@ -74,12 +83,15 @@ def flat_loss(model, rows, settings, reference=None, warm_up=False, reflection_b
         ref_logprobs = flat_logprobs(reference, *arguments).detach() if reference else logprobs.detach()
         for at, token in enumerate(row.reply_ids):
             logp, possible = logprobs[at, token], logprobs[at][logprobs[at].isfinite()]
-            if len(possible) == 1 or (warm_up and row.allowed_ids is None):
+            is_free = row.allowed_ids is None or not row.allowed_ids[at]
+            if len(possible) == 1 or (warm_up and is_free):
                 continue
             logps.append(logp)
             old_logps.append(row.logprobs[at])
             loss = 0 if of_replies else clipped_term(logp, row.logprobs[at], credited.advantage, settings)
-            has_own_bonus = row.kind == "reflect" and reflection_bonus is not None
+            has_own_bonus = reflection_bonus is not None and (
+                row.kind == "reflect" or (is_free and row.allowed_ids)
+            )
             entropy_coef = reflection_bonus if has_own_bonus else settings.entropy_coef
             d = ref_logprobs[at, token] - logp
             loss = loss + entropy_coef * (possible.exp() * possible).sum()

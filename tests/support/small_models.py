@@ -87,7 +87,7 @@ def flat_logprobs(model, prompt, reply, allowed=None, temperature=1.0, vocabular
     if allowed is not None:
         mask = torch.full_like(logits, -torch.inf)
         for position, tokens in enumerate(allowed):
-            mask[position, list(tokens)] = 0
+            mask[position, list(tokens) or slice(None)] = 0
         logits = logits + mask
     return (logits / temperature).log_softmax(-1)
 

@@ -1,5 +1,6 @@
 """Environments for tests, loaded as `toy_envs:Name`."""
 
+from dataclasses import replace
 from typing import ClassVar
 
 from mage_fast import Step
@@ -70,6 +71,19 @@ class Doors:
 
     def expert_action(self):
         return self.doors[self._prize]
+
+
+class Measured(Doors):
+    """Reports numbers of its own, in one dict for all its steps."""
+
+    def __init__(self, extra: str = "nan"):
+        super().__init__()
+        self._info = {"<b>extra</b>": extra if extra == "text" else float(extra)}
+
+    def step(self, action):
+        self._info["won"] = action == self.expert_action()
+        self._info["secretive"] = 54321
+        return replace(super().step(action), info=self._info)
 
 
 class Walk:

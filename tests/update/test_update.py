@@ -10,7 +10,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from flat_rows import UPDATE, assert_same_gradient, make_row, random_rows
+from flat_rows import UPDATE, assert_same_gradient, make_row, random_rows, reasoning_rows
 from mage_fast.model import fused_steps
 from mage_fast.update.learner import Learner
 from mage_fast.update.tree import count_distinct_tokens, split_evenly, split_into_trees
@@ -80,6 +80,16 @@ def test_checkpointing_recomputes_layers_for_the_same_gradient(family, backend):
         policy, original, random_rows(original, 2), replace(UPDATE, gradient_checkpointing=True)
     )
     assert len(calls) == 2
+
+
+@pytest.mark.parametrize("budget", [4096, 1])
+@pytest.mark.parametrize("warm_up", [False, True])
+def test_reasoning_and_its_choice_are_both_trained_but_warm_up_takes_only_the_choice(
+    backend, budget, warm_up
+):
+    policy, original = policy_and_original("qwen3", backend)
+    config = replace(UPDATE, warmup_iterations=int(warm_up), micro_batch_tokens=budget)
+    assert_same_gradient(policy, original, reasoning_rows(original, 0), config, warm_up=warm_up)
 
 
 def test_spare_rows_of_the_head_get_no_gradient(backend):

@@ -16,8 +16,9 @@ from mage_fast.envs.host.instances import Instance
 from mage_fast.envs.host.tasks import training_tasks
 from mage_fast.records import Asking, Reply, Request, Row, StopReason, Task, Trial
 from mage_fast.rollout import prompts
+from mage_fast.rollout.asking import Answer
 from mage_fast.rollout.context import Context
-from mage_fast.rollout.schedule import Answer, Player, Schedule
+from mage_fast.rollout.schedule import Player, Schedule
 from mage_fast.rollout.written import written_choice, written_text
 from mage_fast.settings.resolved import TaskSettings
 
@@ -101,7 +102,8 @@ def _answered(trial: Asking[Trial], answer: Callable[[Request], Waiting[Reply]])
 def _replay(conversation: Conversation, schedule: Schedule) -> Demonstration:
     """A file lists no legal actions, so its replies are free text whatever the action mode."""
     chat, settings = schedule.chat, schedule.settings
-    context, steps = Context.opening(chat, conversation.exchanges[0][0], conversation.system), []
+    system = conversation.system or schedule.prompts.system
+    context, steps = Context.opening(chat, conversation.exchanges[0][0], system), []
     for number, (shown, text) in enumerate(conversation.exchanges):
         opener = next((opener for opener in chat.thinking.openers if opener in text), None)
         if chat.skips_thinking and opener:

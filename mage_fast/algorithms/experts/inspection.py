@@ -8,10 +8,11 @@ from mage_fast.algorithms.experts.demonstrations import Demonstration
 from mage_fast.base import ranks
 from mage_fast.base.seeds import derive_seed
 from mage_fast.records import Asking, Episode, Request, Row, Sampling, StopReason, Trial
+from mage_fast.rollout.asking import Answer
 from mage_fast.rollout.engine import run_trials
 from mage_fast.rollout.groups import Rollout
 from mage_fast.rollout.parsing import Thinking
-from mage_fast.rollout.schedule import Answer, Schedule
+from mage_fast.rollout.schedule import Schedule
 
 
 def inspect(

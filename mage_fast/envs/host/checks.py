@@ -3,6 +3,7 @@
 import inspect
 import math
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from itertools import repeat
 from typing import Any
@@ -12,6 +13,7 @@ from mage_fast.envs.protocol import Step
 
 MAX_CHARACTERS = 2**22  # in all of a step's texts, or in the rules
 MAX_LEGAL_ACTIONS = 2**18
+MAX_INFO_NAMES = 256
 
 
 def check_env(env: Any, name: str) -> None:
@@ -46,7 +48,21 @@ def check_step(step: object) -> Step:
     if len(legal) > MAX_LEGAL_ACTIONS:
         raise UsageError(f"a Step can have at most {MAX_LEGAL_ACTIONS:,} legal actions, got {len(legal):,}")
     _check_length("a Step", len(step.text) + len(step.hint) + len(step.task) + sum(map(len, legal)))
-    return step
+    return step if isinstance(step.info, dict) and not step.info else replace(step, info=_numbers(step.info))
+
+
+def _numbers(info: Any) -> dict[str, float]:
+    """A copy, since an environment may use one dict for all its steps."""
+    if not _is_options(info) or len(info) > MAX_INFO_NAMES:
+        raise UsageError(f"a Step's info must be a dict of at most {MAX_INFO_NAMES} names, got {info!r:.80}")
+    numbers = {}
+    for name, value in info.items():
+        try:
+            if math.isfinite(value):
+                numbers[name] = float(value)
+        except (TypeError, ValueError, OverflowError):
+            raise UsageError(f"a Step's info must hold numbers, got {value!r:.40} for {name!r:.40}") from None
+    return numbers
 
 
 def _check_length(what: str, characters: int) -> None:

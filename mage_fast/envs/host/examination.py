@@ -243,7 +243,7 @@ def _follow(actions: Sequence[str], first: Step, instance: Instance) -> Waiting[
 def _compare(scripts: Sequence[_Script], replays: Sequence[Seen], advice: str) -> None:
     for script, seen in zip(scripts, replays, strict=True):
         for turn, steps in enumerate(zip(script.seen, seen, strict=False)):
-            before, after = (asdict(plain(step)) for step in steps)
+            before, after = (asdict(plain(replace(step, info={}))) for step in steps)
             for name in (name for name in before if before[name] != after[name]):
                 place = f"after {script.actions[turn - 1]!r:.40} on turn {turn}" if turn else "at the start"
                 change = f"{name} was {before[name]!r:.80}, and then {after[name]!r:.80}"

@@ -36,7 +36,19 @@ def evaluation_tasks(env: EnvSpec, population: dict[str, float], count: int) -> 
     return _deal(env, population, 0, "test", range(count))
 
 
-def _deal(env: EnvSpec, population: dict[str, float], seed: int, split: Split, numbers: range) -> list[Task]:
+def validation_tasks(env: EnvSpec, count: int) -> list[Task]:
+    """From the other end of the evaluation's deck, so a case comes up in both only when that runs out."""
+    return _deal(env, env.population, 0, "test", range(count), from_the_end=True)
+
+
+def _deal(
+    env: EnvSpec,
+    population: dict[str, float],
+    seed: int,
+    split: Split,
+    numbers: range,
+    from_the_end: bool = False,
+) -> list[Task]:
     opponents = [name for name, share in whole_shares(population).items() for _ in range(share)]
     seatings: list[tuple[str | None, int | None]] = [*product(opponents, (0, 1))]
     deck = list(product(seatings or [(None, None)], range(env.cases)))
@@ -46,7 +58,9 @@ def _deal(env: EnvSpec, population: dict[str, float], seed: int, split: Split, n
         lap, place = divmod(number, len(deck))
         if lap not in shuffled:
             shuffled[lap] = random.Random(derive_seed(seed, split, "deck", lap)).sample(deck, len(deck))
-        (opponent, seat), case = shuffled[lap][place]
-        draw = derive_seed(seed, split, "task", number) % (_SEED_RANGE // env.cases)
+        (opponent, seat), case = shuffled[lap][~place if from_the_end else place]
+        draw = derive_seed(seed, split, "task", ~number if from_the_end else number) % (
+            _SEED_RANGE // env.cases
+        )
         tasks.append(Task(draw * env.cases + case, split, opponent, seat))
     return tasks

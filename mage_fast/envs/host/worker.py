@@ -125,4 +125,5 @@ def plain(result: Any) -> Any:
         None if result.legal_actions is None else tuple(map(plain, result.legal_actions)),
         plain(result.hint),
         plain(result.task),
+        {plain(name): value for name, value in result.info.items()},
     )
