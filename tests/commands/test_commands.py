@@ -117,7 +117,9 @@ def test_how_a_run_is_computed_does_not_change_it(flags):
 def test_triton_trains_as_the_reference_does():
     pytest.importorskip("triton")
     # The interpreter takes about a second for each token.
-    sizes = "" if torch.cuda.is_available() else "--groups 1 --group-size 2 --episodes 2"
+    sizes = (
+        "" if torch.cuda.is_available() else "--env toy_envs:Doors --groups 1 --episodes 2 --entropy-coef 1"
+    )
     expected, actual = (
         without_times(run(f"--backend {name} --device auto --precision fp32 {sizes}", name))
         for name in ("reference", "triton")
