@@ -57,10 +57,11 @@ class LoadedModel:
 def find_model(name: str, tiny_words: Iterable[str] | Path) -> ModelSource:
     """`tiny_words` are read only for `tiny`: texts that have its words, or its tokenizer's file."""
     if name == TINY:
-        with _blaming(str(tiny_words)) if isinstance(tiny_words, Path) else nullcontext():
-            words = (
-                stored_tokenizer(tiny_words) if isinstance(tiny_words, Path) else tiny_tokenizer(tiny_words)
-            )
+        if isinstance(tiny_words, Path):
+            with _blaming(str(tiny_words)):
+                words = stored_tokenizer(tiny_words)
+        else:
+            words = tiny_tokenizer(tiny_words)
         return ModelSource(name, words, ModelFacts(True, WIDTH, has_chat_template=False), _stop_ids(words))
     if Path(name, "metrics.jsonl").is_file() or Path(name, "model", "config.json").is_file():
         raise UsageError(f"{name} is a run's folder: use --model {Path(name, 'model')}")

@@ -118,12 +118,13 @@ def assemble(plan: Plan, device: torch.device, warn: Callable[[str], None], stac
 
 
 def _changed_prompts(trained_with: dict[str, str], settings: RolloutSettings) -> Iterator[str]:
-    for name, trained in ({"prompt_flags": ""} | trained_with).items() if trained_with else ():
-        now = getattr(settings, name)
-        if name == "prompt_flags" and now != trained:
-            yield f"{trained or 'the usual prompts'}, and is now run with {now or 'the usual prompts'}"
-        elif PurePath(now).name != PurePath(trained).name:  # a hook's file may be named from another folder
+    for name in (name for name in trained_with if name != "prompt_flags"):
+        trained, now = trained_with[name], getattr(settings, name)
+        if PurePath(now).name != PurePath(trained).name:  # a hook's file may be named from another folder
             yield f"{flag(name)} {trained}: prompts for {now} are new to it"
+    trained, now = trained_with.get("prompt_flags", ""), settings.prompt_flags
+    if trained_with and now != trained:
+        yield f"{trained or 'the usual prompts'}, and is now run with {now or 'the usual prompts'}"
 
 
 def start_algorithm(plan: Plan, assembly: Assembly, warn: Callable[[str], None]) -> Algorithm:
