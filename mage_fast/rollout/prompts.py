@@ -1,5 +1,6 @@
 """Our prompts: everything that we say to the model, beside the environment's own text."""
 
+import functools
 import re
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -83,5 +84,6 @@ def all_text(prompts: Prompts, reasons: bool) -> list[str]:
     ]
 
 
+@functools.lru_cache(maxsize=256)  # every episode has a heading and an outcome
 def _filled(text: str, **values: str) -> str:
     return _PLACEHOLDER.sub(lambda found: values[found[1]], text)
