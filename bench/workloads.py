@@ -67,7 +67,7 @@ class Workload:
         draft = Draft(Config(**given | overrides))
         follow_method(draft, MAGE)
         follow_env(draft, MAGE, EnvFacts())
-        follow_model(draft, MAGE, ModelFacts(is_tiny=False, width=0, has_chat_template=True))
+        follow_model(draft, MAGE, EnvFacts(), ModelFacts(is_tiny=False, width=0, has_chat_template=True))
         return part_of(Settings, vars(draft.config))
 
     def credited(self, trials: Sequence[Trial], backend: Backend = "reference") -> list[CreditedRow]:

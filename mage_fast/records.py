@@ -177,6 +177,8 @@ class Returns:
 class RewardStats(Returns):
     return_by_opponent: dict[str, float]
     ceilings: dict[str, float]
+    reward_deviation: float
+    entropy_share: float | None
 
 
 @dataclass(frozen=True)

@@ -47,16 +47,27 @@ def _last_return(*keys: str) -> Reading:
 _BOTS = ("conservative", "aggressive", "intermediate")
 _KUHN_CEILINGS = (1 / 9, 7 / 18)
 _CHIPS = ("chips in the last episode", _last_return())
-_MAGE = Run("mage", "MAGE", "--algo mage")
+
+
+def _length(iterations: int) -> str:
+    return f"--iterations {iterations} --decay-iterations {iterations}"
+
+
+def _poker(name: str, label: str, flags: str, test_flags: str | None = None) -> Run:
+    """With the papers' arithmetic, which --entropy-coef selects: it is their methods that are compared."""
+    return Run(name, label, f"{flags} --entropy-coef 2.5 {_length(500)} --eval-trials 2016", None, test_flags)
+
+
+_MAGE = _poker("mage", "MAGE", "--algo mage")
 
 _ALGORITHMS = Experiment(
     "Kuhn poker: algorithms",
     (
         _MAGE,
-        Run("lamer", "LaMer", "--algo lamer"),
-        Run("gigpo", "GiGPO", "--algo gigpo"),
-        Run("grpo", "GRPO", "--algo grpo"),
-        Run("rloo", "RLOO", "--algo rloo"),
+        _poker("lamer", "LaMer", "--algo lamer"),
+        _poker("gigpo", "GiGPO", "--algo gigpo"),
+        _poker("grpo", "GRPO", "--algo grpo"),
+        _poker("rloo", "RLOO", "--algo rloo"),
     ),
     {
         "episode 1": _at("return_by_episode", 0),
@@ -74,9 +85,9 @@ _OPPONENTS = Experiment(
     "Kuhn poker: opponents",
     (
         _MAGE,
-        Run("mixed", "mixed groups", "--mix-opponents"),
+        _poker("mixed", "mixed groups", "--mix-opponents"),
         *(
-            Run(bot, f"{bot} alone", f"--env-option opponents={bot}", test_flags=_WHOLE_POPULATION)
+            _poker(bot, f"{bot} alone", f"--env-option opponents={bot}", test_flags=_WHOLE_POPULATION)
             for bot in _BOTS
         ),
     ),
@@ -88,11 +99,6 @@ _OPPONENTS = Experiment(
     _CHIPS,
     _KUHN_CEILINGS,
 )
-
-
-def _length(iterations: int) -> str:
-    return f"--iterations {iterations} --decay-iterations {iterations}"
-
 
 _TEACHERS = Path(__file__).with_name("scripted_kuhn.py")
 _NOTES = "--memory reflection --groups 36 --max-reply-tokens 8"
@@ -119,7 +125,10 @@ _REFLECTIONS = Experiment(
 
 _PASSES = {f"pass@{k}": _at("success_by_episode", k - 1) for k in (1, 2, 3)}
 _ONE_BOX = "--env sokoban --env-option boxes=1 --env-option min_moves=1 --eval-trials 1024"
-_SMALL_ROOMS = f"{_ONE_BOX} --env-option size=5 --env-option max_moves=3 --lr 2e-3 {_length(300)}"
+_SMALL_ROOMS = (
+    f"{_ONE_BOX} --env-option size=5 --env-option max_moves=3 "
+    f"--groups 16 --lr 2e-3 --weight-decay 0.01 {_length(300)}"
+)
 _RETRIES = Experiment(
     "Sokoban: LaMer and GiGPO",
     (
@@ -149,4 +158,19 @@ _IMITATION = Experiment(
     ("agreement with the expert", _at("agreement")),
 )
 
-EXPERIMENTS = (_ALGORITHMS, _OPPONENTS, _REFLECTIONS, _RETRIES, _IMITATION)
+
+def _closed(record: dict[str, Any]) -> float:
+    """The share of the gap between the best results without memory and with it."""
+    without, best = record["ceilings"]["memoryless"], record["ceilings"]["optimal"]
+    return (record["return_by_episode"][-1] - without) / (best - without)
+
+
+_SUITE = Experiment(
+    "Hidden-rule games",
+    tuple(Run(game, game, f"--env {game}") for game in ("bandit", "lock", "pennies", "drift", "password")),
+    {"episode 3": _last_return(), "without memory": _last_return("without", "memory"), "closed": _closed},
+    ("share closed", _closed),
+    (0, 1),
+)
+
+EXPERIMENTS = (_SUITE, _ALGORITHMS, _OPPONENTS, _REFLECTIONS, _RETRIES, _IMITATION)

@@ -1,11 +1,13 @@
 """Learning from rewards: play groups of trials, give each row an advantage, take policy-gradient steps."""
 
+import math
 import operator
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from statistics import fmean
 from typing import Any, TypeAlias
 
+import numpy as np
 import torch
 
 from mage_fast.algorithms.credit import Credit
@@ -25,6 +27,7 @@ from mage_kernels.group_normalise import group_normalise
 
 Advantages: TypeAlias = Callable[[list[Trial]], list[list[float]]]
 _LARGEST_ADVANTAGE = torch.finfo(torch.float32).max
+_LEAST_DEVIATION = 0.01  # of the mean reward
 
 
 class Reinforcement:
@@ -59,8 +62,20 @@ class Reinforcement:
             **vars(mean_returns(trials, self._settings.credit.episodes)),
             return_by_opponent=_last_return_by_opponent(trials),
             ceilings=self._ceilings,
+            reward_deviation=_reward_deviation(trials),
+            entropy_share=_entropy_share(rows),
         )
-        return UpdateResult(rows, self._learner.update(rows, iteration), play)
+        unit = (
+            advantage_unit(self._settings, play.reward_deviation) if self._settings.update.exploration else 1
+        )
+        return UpdateResult(rows, self._learner.update(rows, iteration, unit), play)
+
+
+def advantage_unit(settings: AlgorithmSettings, reward_deviation: float) -> float:
+    """The size of the advantages, against which an entropy bonus is large or small."""
+    if settings.credit.divide_by_std and not settings.advantage:
+        return 1.0
+    return abs(settings.credit.reward_scale) * reward_deviation or 1.0
 
 
 def credit_of(method: RewardMethod, settings: CreditSettings, backend: Backend) -> Credit:
@@ -126,6 +141,22 @@ def _plain(value: Any) -> Any:
 
 def _shown(value: object) -> str:
     return f"a list of {len(value)}" if isinstance(value, list) else f"{value!r:.60}"
+
+
+def _reward_deviation(trials: Sequence[Trial]) -> float:
+    """Of all episodes. It has a floor, since rewards that are equal but for rounding have no scale."""
+    rewards = np.array([episode.reward for trial in trials for episode in trial.episodes], dtype=float)
+    return float(max(rewards.std(), _LEAST_DEVIATION * abs(rewards.mean())))
+
+
+def _entropy_share(rows: Sequence[CreditedRow]) -> float | None:
+    """The choices' entropy over the most that they could have, estimated from the tokens that were drawn."""
+    surprise = most = 0.0
+    for row in (credited.row for credited in rows):
+        for logp, allowed in zip(row.logprobs, row.allowed_ids or (), strict=False):
+            if len(allowed) > 1:
+                surprise, most = surprise - logp, most + math.log(len(allowed))
+    return surprise / most if most else None
 
 
 def _last_return_by_opponent(trials: Sequence[Trial]) -> dict[str, float]:

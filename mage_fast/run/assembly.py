@@ -64,7 +64,7 @@ def resolve(plan: Plan, warn: Callable[[str], None]) -> tuple[Settings, ModelSou
         has_imitated = source.facts.has_imitated or plan.checkpoint.imitates
         facts = replace(source.facts, trained_with={}, has_imitated=has_imitated)
         source = replace(source, facts=facts, declared_dtype=torch.float32)
-    follow_model(plan.draft, plan.method, source.facts)
+    follow_model(plan.draft, plan.method, plan.env, source.facts)
     settings = part_of(Settings, vars(plan.draft.config))
     check_model_use(settings, source.facts)
 

@@ -14,7 +14,7 @@ from mage_fast.evaluation.held_out import evaluate
 from mage_fast.memory.machine import GIB, peak_resident_size
 from mage_fast.model.device import choose_device
 from mage_fast.run.assembly import Assembly, assemble, start_algorithm
-from mage_fast.run.diagnosis import diagnose
+from mage_fast.run.diagnosis import Diagnosis
 from mage_fast.run.display import Display
 from mage_fast.run.forewarnings import forewarn
 from mage_fast.run.loop import Iteration, Listener, train
@@ -28,6 +28,7 @@ from mage_fast.settings.files import read_config_file, stored_settings
 from mage_fast.store.claiming import open_run
 from mage_fast.store.folder import CONFIG_FILE, EVAL_FILE, REPORT_FILE, RunFolder, model_iteration
 from mage_fast.store.logs import trial_lines
+from mage_fast.store.reading import read_metrics
 from mage_fast.store.writing import make_folder, write_json
 
 
@@ -99,6 +100,7 @@ def _listeners(
 ) -> list[Listener]:
     settings, dtype = assembly.settings, assembly.model.policy.kernels.dtype
     budget, peak_before = settings.model.max_memory_gb, peak_resident_size()
+    diagnosis = Diagnosis(settings, dtype, read_metrics(folder.path) if saver.done and ranks.leads() else ())
 
     def log(ended: Iteration) -> None:
         wanted, is_limited = settings.run.log_trials, "log_trials" in plan.draft.defaulted
@@ -106,7 +108,7 @@ def _listeners(
         ranks.from_leader(lambda: folder.record(ended.metrics, lines()))
 
     def warn(ended: Iteration) -> None:
-        for warning in diagnose(ended, settings, dtype):
+        for warning in diagnosis.warnings(ended):
             display.warn_once(warning)
         if (
             budget

@@ -25,6 +25,7 @@ Backend = Literal["auto", "native", "triton", "reference"]
 Attention = Literal["auto", "varlen", "flash-attn", "xformers"]
 Precision = Literal["auto", "bf16", "fp32"]
 ExportPrecision = Literal["auto", "source", "bf16", "fp32"]
+OptimiserName = Literal["adamw", "muon"]
 Given: TypeAlias = dict[str, Any]  # checked values by name. A setting that was not given is absent
 
 
@@ -74,10 +75,10 @@ class Config:
     divide_by_std: bool | None = _setting(None, "divide each advantage term by its deviation")
     anchors: Anchors = _setting("pooled", "compare a state across episodes, or in each")
 
-    lr: float | None = _setting(None, "AdamW's learning rate", 0)
+    lr: float | None = _setting(None, "the learning rate", 0)
     lora_rank: int = _setting(0, "train adapters of this rank; 0 trains all the weights", 0, 1024)
-    weight_decay: float | None = _setting(None, "AdamW's weight decay", 0)
-    entropy_coef: float | None = _setting(None, "entropy bonus", 0)
+    weight_decay: float | None = _setting(None, "decoupled weight decay", 0)
+    entropy_coef: float | None = _setting(None, "entropy bonus, in the scaled rewards' units", 0)
     kl_coef: float = _setting(0.0, "weight of the KL from the initial model", 0)
     decay_iterations: int | None = _setting(None, "the rate and entropy bonus fall to 4%% over these", 0)
 
@@ -121,6 +122,9 @@ class Config:
     prompts: dict[str, str] = field(
         default_factory=dict, metadata={"help": "YAML that rewords our prompts, and sets the system message"}
     )
+    exploration: float | None = _setting(None, "entropy bonus, in deviations of the rewards", 0)
+    tree_baseline: bool | None = _setting(None, "also compare tokens drawn after the same context")
+    optimiser: OptimiserName | None = _setting(None, "for the layers' matrices; the rest take AdamW")
 
 
 SETTINGS = {setting.name: setting for setting in fields(Config)}

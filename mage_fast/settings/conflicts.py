@@ -19,10 +19,9 @@ def check_method_use(config: Config, method: MethodFacts) -> None:
     algo = f"--algo {config.algo}"
     if config.expert != ENV_EXPERT and not method.imitates:
         raise UsageError(f"{algo} uses no --expert: choose one that imitates, such as sft")
-    if method.imitates and config.warmup_iterations:
-        raise UsageError(f"--warmup-iterations is for learning from rewards, not for {algo}")
-    if method.imitates and config.mix_opponents:
-        raise UsageError(f"--mix-opponents is for learning from rewards, not for {algo}")
+    for name in ("warmup_iterations", "mix_opponents", "exploration", "tree_baseline"):
+        if method.imitates and getattr(config, name):
+            raise UsageError(f"{flag(name)} is for learning from rewards, not for {algo}")
     if config.advantage and "advantage" not in method.reads:
         raise UsageError(f"--advantage is for learning from rewards, not for {algo}")
     if config.loss and "loss" not in method.reads:

@@ -12,6 +12,20 @@ MAX_CONTEXT_TOKENS = 32768
 TEXT_ENTROPY_COEF = 0.001
 _LORA_RATE_FACTOR = 10  # adapters start at zero, and need larger steps
 _SMALL_WIDTH = 1024  # narrower models are the ones that people run on a CPU
+_SHORT_GAME_TURNS = 6
+
+# These were tuned on choices with no free text. docs/learning.md says on which games, and what each is for.
+_TINY = {"iterations": 400, "decay_iterations": 400, "lr": 2.5e-3, "weight_decay": 0.0}
+_TINY_ON_A_SHORT_GAME = {"groups": 36, "eval_trials": 4032}
+_SMALL_ON_A_SHORT_GAME = {
+    "groups": 18,
+    "iterations": 100,
+    "decay_iterations": 100,
+    "warmup_iterations": 4,
+    "lr": 4e-5,
+    "weight_decay": 0.0,
+    "micro_batch_tokens": 1024,  # its paths are short, so little is repeated, and it then fits a laptop
+}
 
 # Each setting that the rules below read, and the defaults that it can move. None stands for all.
 FOLLOWERS: dict[str, set[str] | None] = {
@@ -20,6 +34,8 @@ FOLLOWERS: dict[str, set[str] | None] = {
     "episodes": {"memory", "group_size", "eval_episodes"},
     "prompt_format": {"thinking"},
     "groups": {"updates_per_iteration"},
+    "entropy_coef": {"exploration", "tree_baseline", "optimiser"},
+    "exploration": {"entropy_coef", "tree_baseline", "optimiser"},
 }
 
 
@@ -55,7 +71,7 @@ def follow_method(draft: Draft, method: MethodFacts) -> None:
         if draft.config.episodes == 1:  # trained on single episodes, and tested with repeated attempts
             draft.offer(reason, memory="none", eval_episodes=3)
         if method.imitates:
-            draft.offer(reason, entropy_coef=0.0, warmup_iterations=0)
+            draft.offer(reason, entropy_coef=0.0, exploration=0.0, warmup_iterations=0)
         elif draft.config.episodes == 1:
             draft.offer(reason, group_size=24)  # as many episodes as 8 trials of 3
     draft.offer(reason, episodes=3, episode_gamma=0.6, memory="history", group_size=8, divide_by_std=False)
@@ -88,22 +104,17 @@ def follow_env(draft: Draft, method: MethodFacts, env: EnvFacts) -> None:
     draft.offer(f"from {draft.config.env}", max_turns=env.max_turns, reward_scale=env.reward_scale)
 
 
-def follow_model(draft: Draft, method: MethodFacts, model: ModelFacts) -> None:
+def follow_model(draft: Draft, method: MethodFacts, env: EnvFacts, model: ModelFacts) -> None:
     """The most specific defaults come first."""
     given, is_small = draft.config, model.width < _SMALL_WIDTH
     if model.trained_with:  # a warm-up, or another format, would undo what the model has learned
         kept_format = model.trained_with["prompt_format"]
         draft.offer("to keep the model's earlier training", warmup_iterations=0, prompt_format=kept_format)
-    tuned = _kuhn_tuning(model) if is_small and given.env == "kuhn" and not method.imitates else {}
-    untuned_by = _departure_from_tuning(given)
-    if not untuned_by:
-        draft.offer("tuned for this model on Kuhn poker", **tuned)
-
-    before = draft.config
+    writes_prose = given.reasoning_tokens or given.memory in REFLECTING_MEMORIES
+    if given.actions == "choice" and not (writes_prose or method.imitates or model.trained_with):
+        _follow_tuning(draft, env, model, is_small)
+    _follow_entropy(draft, 0.1)
     _follow_size(draft, method, model, is_small)
-    for name, value in tuned.items():
-        if getattr(before, name) is None and getattr(draft.config, name) != value:
-            draft.reasons[name] = f"untuned, as the values tuned for Kuhn poker do not hold with {untuned_by}"
     if given.lora_rank and given.lr is None and not model.is_tiny:
         assert draft.config.lr is not None
         draft.config = replace(draft.config, lr=float(f"{_LORA_RATE_FACTOR * draft.config.lr:g}"))
@@ -120,10 +131,34 @@ def follow_model(draft: Draft, method: MethodFacts, model: ModelFacts) -> None:
     draft.offer("the preset takes a step for each group", updates_per_iteration=draft.config.groups)
 
 
+def _follow_tuning(draft: Draft, env: EnvFacts, model: ModelFacts, is_small: bool) -> None:
+    is_short = env.max_turns <= _SHORT_GAME_TURNS and not env.default_workers
+    if model.is_tiny:
+        draft.offer("tuned for tiny", **_TINY, **(_TINY_ON_A_SHORT_GAME if is_short else {}))
+        _follow_entropy(draft, 0.4)
+        if draft.config.exploration:
+            draft.offer("tuned for tiny", tree_baseline=True, optimiser="muon")
+    elif is_small and is_short:
+        draft.offer("for a small model on a short game", **_SMALL_ON_A_SHORT_GAME)
+        _follow_entropy(draft, 0.3)
+
+
+def _follow_entropy(draft: Draft, exploration: float) -> None:
+    """The bonus is given in one unit or the other."""
+    if draft.config.entropy_coef is not None:
+        draft.offer("as --entropy-coef is given", exploration=0.0)
+    elif draft.config.actions == "choice":
+        draft.offer("for rewards of any size", exploration=exploration)
+    if draft.config.exploration:
+        draft.offer("for rewards of any size", entropy_coef=0.0)
+    usual = TEXT_ENTROPY_COEF if draft.config.actions == "text" else 0.5
+    draft.offer(f"for --actions {draft.config.actions}", entropy_coef=usual, exploration=0.0)
+
+
 def _follow_size(draft: Draft, method: MethodFacts, model: ModelFacts, is_small: bool) -> None:
     config, size = draft.config, "for a small model" if is_small else "for a large model"
     if config.actions == "text":
-        draft.offer("for --actions text", entropy_coef=TEXT_ENTROPY_COEF, warmup_iterations=0)
+        draft.offer("for --actions text", warmup_iterations=0)
     if model.is_tiny:
         draft.offer("for tiny", lr=5e-4, iterations=300, warmup_iterations=0)
         draft.offer("for tiny", max_reply_tokens=32, micro_batch_tokens=16384, save_every=100)
@@ -138,9 +173,7 @@ def _follow_size(draft: Draft, method: MethodFacts, model: ModelFacts, is_small:
     draft.offer("the model has no chat template", prompt_format="plain")
     if model.context_limit and model.context_limit < MAX_CONTEXT_TOKENS:
         draft.offer("the model's limit", max_context_tokens=model.context_limit)
-    if config.env == "kuhn":
-        draft.offer("for Kuhn poker", entropy_coef=2.0, eval_trials=144)
-    draft.offer("for --actions choice", entropy_coef=0.5, warmup_iterations=8)
+    draft.offer("for --actions choice", warmup_iterations=8)
     draft.offer(
         "general defaults",
         groups=16,
@@ -151,31 +184,6 @@ def _follow_size(draft: Draft, method: MethodFacts, model: ModelFacts, is_small:
         max_context_tokens=MAX_CONTEXT_TOKENS,
         micro_batch_tokens=4096,
         save_every=10,
+        tree_baseline=False,
+        optimiser="adamw",
     )
-
-
-def _kuhn_tuning(model: ModelFacts) -> dict[str, Any]:
-    """The two Kuhn presets. 2016 trials are 56 of each of the 36 cases."""
-    shared = {"prompt_format": "plain", "weight_decay": 0.0, "eval_trials": 2016}
-    return shared | (_TINY_KUHN if model.is_tiny else _SMALL_KUHN)
-
-
-def _departure_from_tuning(config: Config) -> str:
-    if config.actions != "choice":
-        return as_flag("actions", config.actions)
-    if config.reasoning_tokens:
-        return as_flag("reasoning_tokens", config.reasoning_tokens)
-    return as_flag("memory", config.memory) if config.memory in REFLECTING_MEMORIES else ""
-
-
-# The last thing learned is to bluff a jack in the first episode, which pays only in what it reveals.
-# With less entropy or fewer iterations some seeds settle on passing, and end at 1/3 of a chip.
-_TINY_KUHN = {"groups": 36, "iterations": 500, "decay_iterations": 500, "lr": 2.5e-3, "entropy_coef": 2.5}
-_SMALL_KUHN = {
-    "groups": 18,
-    "iterations": 100,
-    "decay_iterations": 100,
-    "warmup_iterations": 4,
-    "lr": 4e-5,
-    "micro_batch_tokens": 1024,  # its paths are short, so little is repeated, and it then fits a laptop
-}

@@ -27,6 +27,9 @@ _BEFORE_THEY_EXISTED = {
     "reasoning_tokens": 0,
     "show_outcome": True,
     "prompts": {},
+    "exploration": 0.0,
+    "tree_baseline": False,
+    "optimiser": "adamw",
 }
 
 

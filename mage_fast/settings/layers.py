@@ -31,6 +31,8 @@ def layer_training(
     given = preset | stored | flags
     algo = given.get("algo", Config.algo)
     preset = _suited_to(method_named(algo), preset)
+    if given.get("thinking"):  # a mode of the chat template
+        preset.pop("prompt_format", None)
     if file.defaulted and algo != stored.get("algo", algo):  # a run's config holds its preset's values too
         stored = _suited_to(method_named(algo), stored)
     has_only_a_file = (
@@ -54,6 +56,7 @@ def _outdated_defaults(file: ConfigFile, flags: Given) -> set[str]:
     changed = [
         name for name, was in file.followed.items() if not agrees(getattr(now, name), was, now.revision)
     ]
+    changed += {"entropy_coef"} & flags.keys() & file.defaulted  # to give it at all turns --exploration off
     return {each for name in changed for each in FOLLOWERS[name] or file.defaulted if each in file.defaulted}
 
 
@@ -89,7 +92,7 @@ def _as_revision_1_read(value: Any) -> Any:
 
 def _suited_to(method: MethodFacts, layer: Given) -> Given:
     """Less what it set for meta-RL, or for learning from rewards, if the method does not do that."""
-    unsuited = {"kl_coef", "entropy_coef"} if method.imitates else set()
+    unsuited = {"kl_coef", "entropy_coef", "exploration", "tree_baseline"} if method.imitates else set()
     if not method.across_episodes:
         unsuited |= {"episode_gamma", "memory"} if layer.get("memory") in MEMORIES else {"episode_gamma"}
     return {name: value for name, value in layer.items() if name not in unsuited}

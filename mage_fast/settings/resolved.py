@@ -13,6 +13,7 @@ from mage_fast.settings.config import (
     Attention,
     Backend,
     ExportPrecision,
+    OptimiserName,
     Precision,
     PromptFormat,
 )
@@ -81,6 +82,9 @@ class UpdateSettings:
     clip_low: float
     clip_high: float
     entropy_coef: float
+    exploration: float
+    tree_baseline: bool
+    optimiser: OptimiserName
     kl_coef: float
     lora_rank: int
     micro_batch_tokens: int

@@ -51,7 +51,7 @@ def read_run(folder: Path) -> StoredRun:
         if (folder / EVAL_FILE).is_file():
             evaluation = _parse(str(folder / EVAL_FILE), (folder / EVAL_FILE).read_bytes())
             check_format(evaluation.get("format", FORMAT), FORMAT, str(folder / EVAL_FILE))
-        metrics = [_parse(*line) for line in _lines(folder / METRICS_FILE)]
+        metrics = list(read_metrics(folder))
         log = folder / VALIDATIONS_FILE
         validations = [_parse(*line) for line in _lines(log)] if is_validation_log(log) else []
         lines = _lines(folder / TRIALS_FILE)
@@ -68,6 +68,10 @@ def read_run(folder: Path) -> StoredRun:
         model_iteration(folder),
         validations,
     )
+
+
+def read_metrics(folder: Path) -> Iterator[dict[str, Any]]:
+    return (_parse(*line) for line in _lines(folder / METRICS_FILE))
 
 
 def _lines(path: Path) -> Iterator[tuple[str, bytes]]:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from mage_fast.base import ranks
-from mage_fast.base.tokens import Tokens, covering
+from mage_fast.base.tokens import Prompt, Tokens, covering
 from mage_fast.model.choices import ChoiceColumns
 from mage_fast.model.policy import Predictions, TokenTree
 from mage_fast.records import CreditedRow
@@ -49,6 +49,22 @@ def row_of_each_token(rows: Sequence[CreditedRow]) -> Tensor:
     """[sampled tokens]: the row's place in `rows`."""
     counts = [len(credited.row.sampled_positions()) for credited in rows]
     return torch.repeat_interleave(torch.tensor(counts, dtype=torch.int64))
+
+
+def less_tree_baseline(rows: Sequence[CreditedRow], weights: Tensor) -> Tensor:
+    """Each sampled token's weight, less what the others that were drawn after the same tokens have.
+
+    Their sum is divided by the count with its own, so a few others count for less than many do.
+    """
+    nodes: dict[Prompt | tuple[None, int, int], int] = {}  # a prompt, or a node and the token after it
+    found = []
+    for row in (credited.row for credited in rows):
+        path = [nodes.setdefault(row.prompt_ids, len(nodes))]
+        for token in row.reply_ids[:-1]:
+            path.append(nodes.setdefault((None, path[-1], token), len(nodes)))
+        found += [path[at] for at in row.sampled_positions()]
+    context = torch.tensor(found)
+    return weights - (context.bincount(weights)[context] - weights) / context.bincount()[context]
 
 
 def micro_batches(

@@ -18,7 +18,7 @@ from mage_fast.model.lora import adapters_off
 from mage_fast.model.policy import Policy
 from mage_fast.records import CreditedRow, UpdateStats
 from mage_fast.settings.resolved import UpdateSettings
-from mage_fast.update.batches import Entries, MicroBatch, row_of_each_token
+from mage_fast.update.batches import Entries, MicroBatch, less_tree_baseline, row_of_each_token
 from mage_fast.update.optimiser import Optimiser
 from mage_fast.update.passes import Passes
 from mage_fast.update.step_loss import StepLoss
@@ -44,7 +44,10 @@ class StepStats:
 
 
 class Learner:
-    """Minimises the mean over sampled tokens of: `loss` - entropy bonus + KL from the reference model."""
+    """Minimises the mean over sampled tokens of: `loss` - entropy bonus + KL from the reference model.
+
+    All that is in the rewards' units is divided by `unit`, so that `exploration` suits rewards of any size.
+    """
 
     def __init__(
         self,
@@ -61,15 +64,15 @@ class Learner:
             with memory_for("the KL's reference model", "set --kl-coef 0, or --lora-rank"):
                 self._reference_model = policy.twin(is_trained=False)
         with memory_for("the optimiser's state", _LOWER_THE_BUDGET):
-            self.optimiser = Optimiser(policy, settings.weight_decay, settings.plan)
+            self.optimiser = Optimiser(policy, settings)
         self._passes = Passes(policy, settings)
 
-    def update(self, rows: Sequence[CreditedRow], iteration: int) -> UpdateStats:
-        lr = self._settings.lr * self._decay(iteration)
+    def update(self, rows: Sequence[CreditedRow], iteration: int, unit: float = 1.0) -> UpdateStats:
+        lr = self._settings.lr * decay(self._settings, iteration)
         steps, norms = [], []
         with self.optimiser.state.at_hand():
             for step_rows in self._split_by_groups(rows, iteration):
-                if step := self.backward(step_rows, iteration):
+                if step := self.backward(step_rows, iteration, unit):
                     steps.append(step)
                     with memory_for("the optimiser's step", _LOWER_THE_BUDGET):
                         norms.append(self.optimiser.step(lr))
@@ -89,24 +92,30 @@ class Learner:
             skipped_steps=sum(not math.isfinite(norm) for norm in norms),
         )
 
-    def backward(self, rows: Sequence[CreditedRow], iteration: int) -> StepStats | None:
+    def backward(self, rows: Sequence[CreditedRow], iteration: int, unit: float = 1.0) -> StepStats | None:
         """Finds the gradient of the mean loss over the rows' sampled tokens. None if they have none."""
         if warm_up := self._warms_up(iteration):
             rows = [_only_the_choice(credited) for credited in rows if credited.row.allowed_ids is not None]
         row = row_of_each_token(rows)
         if not len(row):
             return None
-        if warm_up or isinstance(self._loss, str):
-            return self._accumulate(rows, iteration, None)
+        if warm_up:
+            return self._accumulate(rows, iteration, None, 1.0)
+        advantages = torch.tensor([credited.advantage for credited in rows], dtype=torch.float64)[row]
+        if isinstance(self._loss, str):
+            weights = self._weighed(rows, advantages, unit)
+            step = self._accumulate(rows, iteration, weights.tolist(), unit)
+            # The baseline is no part of the loss that is reported, here or below.
+            return replace(step, loss=step.loss + (weights - advantages / unit).mean().item())
 
         logp = self.logprobs(self._policy, rows)
         value, slopes = self._loss(rows, logp)
-        surrogate = self._accumulate(rows, iteration, (-slopes * len(row)).tolist())
-        is_cut = (slopes == 0) & torch.tensor([credited.advantage != 0 for credited in rows])[row]
+        weights = self._weighed(rows, -slopes * len(row), unit)
+        surrogate = self._accumulate(rows, iteration, weights.tolist(), unit)
         return replace(
             surrogate,
-            loss=surrogate.loss + (value - (slopes @ logp).item()),
-            clip_fraction=is_cut.double().mean().item(),
+            loss=surrogate.loss + (value / unit + (weights * logp).mean().item()),
+            clip_fraction=((slopes == 0) & (advantages != 0)).double().mean().item(),
         )
 
     @torch.no_grad()
@@ -125,7 +134,7 @@ class Learner:
         return logp
 
     def _accumulate(
-        self, rows: Sequence[CreditedRow], iteration: int, token_weights: Sequence[float] | None
+        self, rows: Sequence[CreditedRow], iteration: int, token_weights: Sequence[float] | None, unit: float
     ) -> StepStats:
         """A forward and a backward pass for each micro-batch. `token_weights` replace the advantages."""
         settings, device, warm_up = self._settings, self._policy.device, self._warms_up(iteration)
@@ -137,7 +146,7 @@ class Learner:
             sums, tree_tokens = torch.zeros(6, dtype=torch.float64, device=device), 0
             for batch in self._passes.over(rows, warm_up, token_weights):
                 objectives = (
-                    list(map(_warm_up, batch.entries)) if warm_up else self._objectives(batch, iteration)
+                    [*map(_warm_up, batch.entries)] if warm_up else self._objectives(batch, iteration, unit)
                 )
                 with self._policy.recomputing(self._passes.layers_to_recompute):
                     results = self._policy(batch.tree, objectives, settings.temperature)
@@ -154,13 +163,13 @@ class Learner:
         gap = gap / samplers_share if samplers_share else 0.0
         return StepStats(loss, entropy, kl, clip_fraction, gap, sampled_tokens, int(tokens))
 
-    def _objectives(self, batch: MicroBatch, iteration: int) -> list[Objective]:
+    def _objectives(self, batch: MicroBatch, iteration: int, unit: float) -> list[Objective]:
         settings = self._settings
         ref_logps: Sequence[Tensor | None] = [None] * len(batch.entries)
         if settings.kl_coef:
             with torch.no_grad(), adapters_off(self._policy.decoder):
                 ref_logps = (self._reference_model or self._policy).logprobs(batch.tree, settings.temperature)
-        for_turns = settings.entropy_coef * self._decay(iteration)
+        for_turns = (settings.entropy_coef / unit + settings.exploration) * decay(settings, iteration)
         for_prose = for_turns if self._prose_entropy_coef is None else self._prose_entropy_coef
         return [
             Objective(
@@ -168,7 +177,7 @@ class Learner:
                 torch.where(entries.is_prose, for_prose, for_turns),
                 entries.old_logp if self._loss == "clipped" else None,
                 ref_logp,
-                settings.kl_coef,
+                settings.kl_coef / unit,
                 (1 - settings.clip_low, 1 + settings.clip_high),
             )
             for entries, ref_logp in zip(batch.entries, ref_logps, strict=True)
@@ -182,9 +191,8 @@ class Learner:
     def _warms_up(self, iteration: int) -> bool:
         return iteration <= self._settings.warmup_iterations
 
-    def _decay(self, iteration: int) -> float:
-        span = self._settings.decay_iterations
-        return 1 - (1 - DECAY_FLOOR) * min((iteration - 1) / span, 1) if span else 1.0
+    def _weighed(self, rows: Sequence[CreditedRow], weights: Tensor, unit: float) -> Tensor:
+        return (less_tree_baseline(rows, weights) if self._settings.tree_baseline else weights) / unit
 
     def _split_by_groups(self, rows: Sequence[CreditedRow], iteration: int) -> list[list[CreditedRow]]:
         """Whole groups, so that their prefixes stay shared."""
@@ -196,6 +204,12 @@ class Learner:
         for credited in rows:
             steps[places[credited.group] % len(steps)].append(credited)
         return steps
+
+
+def decay(settings: UpdateSettings, iteration: int) -> float:
+    """What is left of the rate and the entropy bonus."""
+    span = settings.decay_iterations
+    return 1 - (1 - DECAY_FLOOR) * min((iteration - 1) / span, 1) if span else 1.0
 
 
 def _only_the_choice(credited: CreditedRow) -> CreditedRow:

@@ -1,4 +1,4 @@
-"""AdamW on fp32 master weights. One rank steps each weight."""
+"""AdamW or Muon on fp32 master weights. One rank steps each weight."""
 
 import math
 from collections.abc import Collection
@@ -11,16 +11,18 @@ from mage_fast.base import ranks
 from mage_fast.model.offload import page_out, to_host
 from mage_fast.model.policy import Policy
 from mage_fast.model.retrying import retried
-from mage_fast.settings.resolved import UpdatePlan
+from mage_fast.settings.resolved import UpdateSettings
+from mage_fast.update.muon import muon_step
 from mage_fast.update.optimiser_state import MASTER, MOMENTS, OptimiserState, States, state_size
 
 MAX_GRAD_NORM = 1.0
 
 
 class Optimiser:
-    def __init__(self, policy: Policy, weight_decay: float, plan: UpdatePlan) -> None:
+    def __init__(self, policy: Policy, settings: UpdateSettings) -> None:
         self._weights = {name: each for name, each in policy.named_parameters() if name not in policy.frozen}
-        self._weight_decay, self._device, self._folder = weight_decay, policy.device, plan.offload_folder
+        self._weight_decay, self._device = settings.weight_decay, policy.device
+        self._by_muon = _hidden_matrices(policy) if settings.optimiser == "muon" else set()
         owners = ranks.deal(list(map(state_size, self._weights.values())), ranks.count())
         self._owners = dict(zip(self._weights, owners, strict=True))
         for name, weight in self._weights.items():
@@ -29,7 +31,7 @@ class Optimiser:
             weight.grad_dtype = torch.float32  # micro-batches add up in it
         self._own = {name: w for name, w in self._weights.items() if self._owners[name] == ranks.rank()}
         self._steps = {name: torch.zeros((), device=self._device) for name in self._own}
-        self.state, self.steps_taken = OptimiserState(self._own, self._device, plan), 0
+        self.state, self.steps_taken = OptimiserState(self._own, self._device, settings.plan), 0
         for name, state in self.state.current.items():
             if MASTER in state:
                 state[MASTER].copy_(policy.unrounded.get(name, self._own[name].detach()))
@@ -48,7 +50,7 @@ class Optimiser:
             if gradients:
                 torch.nn.utils.clip_grads_with_norm_([self._own[n] for n in gradients], MAX_GRAD_NORM, norm)
             for states in self.state.on_device(gradients):
-                self._adamw(states, lr)
+                self._move(states, lr)
             self._share_weights()
             self.steps_taken += 1
         self.zero_grad()
@@ -104,14 +106,24 @@ class Optimiser:
         ranks.add_up_at_owners(list(gradients.values()), [self._owners[name] for name in gradients])
         return {name: gradient for name, gradient in gradients.items() if name in self._own}
 
-    def _adamw(self, states: States, lr: float) -> None:
-        weights = [self._own[name] for name in states]
-        masters = [state.get(MASTER, self._own[name]) for name, state in states.items()]
+    def _move(self, states: States, lr: float) -> None:
+        masters = {name: state.get(MASTER, self._own[name]) for name, state in states.items()}
+        for name in self._by_muon.intersection(states):
+            gradient = self._own[name].grad
+            assert gradient is not None
+            muon_step(masters[name], gradient, states[name][MOMENTS[0]], lr, self._weight_decay)
+            self._steps[name] += 1
+        self._adamw({name: state for name, state in states.items() if name not in self._by_muon}, masters, lr)
+        for name, master in masters.items():
+            if master is not self._own[name]:
+                self._own[name].copy_(master)
+
+    def _adamw(self, states: States, masters: dict[str, Tensor], lr: float) -> None:
         means, squares = ([state[kind] for state in states.values()] for kind in MOMENTS)
-        gradients = [weight.grad for weight in weights if weight.grad is not None]
+        gradients = [gradient for name in states if (gradient := self._own[name].grad) is not None]
         steps = [self._steps[name] for name in states]
         adamw(
-            *(masters, gradients, means, squares, [], steps),
+            *([masters[name] for name in states], gradients, means, squares, [], steps),
             beta1=0.9,
             beta2=0.999,
             eps=1e-8,
@@ -121,9 +133,12 @@ class Optimiser:
             weight_decay=self._weight_decay,
             fused=True,
         )
-        for weight, master in zip(weights, masters, strict=True):
-            if master is not weight:
-                weight.copy_(master)
 
     def _share_weights(self) -> None:
         ranks.copy_from_owners([each.detach() for each in self._weights.values()], [*self._owners.values()])
+
+
+def _hidden_matrices(policy: Policy) -> set[str]:
+    """Those of the layers. A row of the embeddings or the head is one token's, and is left to AdamW."""
+    matrices = {id(weight) for layer in policy.layers for weight in layer.parameters() if weight.ndim == 2}
+    return {name for name, weight in policy.named_parameters() if id(weight) in matrices}

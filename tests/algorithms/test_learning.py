@@ -39,8 +39,8 @@ def test_without_memory_a_run_stays_under_the_memoryless_ceiling():
 @pytest.mark.parametrize("algo", ["mage", pytest.param("lamer", marks=pytest.mark.slow)])
 def test_meta_rl_learns_not_to_open_the_same_door_twice(algo):
     """Without memory, no player wins the last episode more often than one time in three."""
-    flags = f"--algo {algo} --env toy_envs:Doors --iterations 200 --decay-iterations 200 --lr 2e-3"
-    results = read(run(flags, sizes="--entropy-coef 0.3 --eval-trials 300") + "/eval.json")
+    flags = f"--algo {algo} --env toy_envs:Doors --iterations 100 --decay-iterations 100"
+    results = read(run(flags, sizes="--eval-trials 300") + "/eval.json")
     assert results["return_by_episode"][2] > 0.9
     assert results["without"]["memory"]["return_by_episode"][2] < 0.45
 

@@ -41,6 +41,14 @@ SHORT_RUNS = {
     "implicit": "--algo stepagent-implicit --env tictactoe --updates-per-iteration 2 --eval-trials 0",
     "inverse": "--algo stepagent-inverse --env tictactoe --kl-coef 0.1 --eval-trials 0",
 }
+# The defaults that 96aea9f chose for those runs, where later ones differ.
+TUNED = "--lr 2.5e-3 --entropy-coef 2.5 --decay-iterations 500 --weight-decay 0"
+DEFAULTS_THEN = {
+    **dict.fromkeys(("default", "grpo"), TUNED),
+    **dict.fromkeys(("reference-kernels", "lamer", "overflow"), "--entropy-coef 2"),
+    "gigpo": "--lr 5e-4 --entropy-coef 0.5 --decay-iterations 0 --weight-decay 0.01",
+    "lora": "--entropy-coef 2 --prompt-format plain",
+}
 TEMPLATE = (
     "{% for message in messages %}<|turn|>{{ message.role }}\n{{ message.content }}<|end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|turn|>assistant\n{% endif %}"
@@ -116,7 +124,7 @@ def arithmetic():
 def outcomes():
     found = {}
     for name, flags in SHORT_RUNS.items():
-        train(f"{SIZES} {flags} --log-trials -1 --out short/{name}")
+        train(f"{SIZES} {flags} {DEFAULTS_THEN.get(name, '')} --log-trials -1 --out short/{name}")
         found[f"short/{name}"] = outcome(Path("short", name))
     for name in STORED:
         train(f"--resume --iterations 4 --out {name}")

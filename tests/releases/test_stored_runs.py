@@ -116,6 +116,7 @@ def test_a_stored_run_is_read_with_its_old_behaviour_for_each_newer_setting():
     assert (settings["max_memory_gb"], settings["export_precision"]) == (0, "fp32")
     newest = [settings[name] for name in ("eval_every", "reasoning_tokens", "show_outcome", "prompts")]
     assert newest == [0, 0, True, {}]
+    assert [settings[name] for name in ("exploration", "tree_baseline", "optimiser")] == [0, False, "adamw"]
 
 
 @each_stored_run

@@ -1,13 +1,12 @@
 """Comparing runs by changing one flag: what followed the old choice must follow the new one."""
 
 import json
-import re
 from pathlib import Path
 
 import pytest
 
 from mage_fast.base.errors import UsageError
-from mage_fast.settings.config import SETTINGS, as_flag, flag, type_of
+from mage_fast.settings.config import SETTINGS, as_flag, type_of
 from mage_fast.settings.facts import ModelFacts
 from mage_fast.settings.files import read_config_file, stored_settings
 from mage_fast.settings.presets import PRESETS
@@ -29,6 +28,8 @@ def settings(flags, out):
         ("--algo grpo --lr 0.1", "--algo mage"),
         ("--env tictactoe", "--algo sft"),
         ("", "--env sokoban"),
+        ("", "--entropy-coef 0"),
+        ("", "--exploration 0"),
         ("--env sokoban", "--actions text"),
         ("--env sokoban", "--env-option max_moves=30"),
         ("mage-tictactoe --model tiny", "--algo rloo"),
@@ -96,6 +97,7 @@ OTHER_VALUES = {
     "out": "other",
     "date": "2026-12-25",
     "revision": 1,
+    "optimiser": "muon",
     "advantage": "math:sqrt",
     "loss": "math:sqrt",
     "prompts": {"heading": "Try {number}:"},
@@ -156,16 +158,13 @@ def test_a_stored_default_stays_unless_what_it_followed_changes():
 
 @pytest.mark.parametrize("how", ["", "--config first/config.json"])
 def test_a_run_says_what_it_chose_and_why(how, capsys):
-    tuned = read(run("--iterations 0 --eval-trials 0", "first", sizes="") + "/config.json")
-    assert "tuned for this model on Kuhn poker: --prompt-format plain" in capsys.readouterr().out
+    settings("", "first")
+    assert "tuned for tiny: --decay-iterations 400 --lr 0.0025" in capsys.readouterr().out
     config = settings(f"{how} --memory reflection", "second")
     printed = capsys.readouterr().out
     for name, value in config["defaults"].items():
         assert printed.count(as_flag(name, value)) == 1, name
-    (untuned,) = re.findall(r"do not hold with --memory reflection: (.*)", printed)
-    moved = {flag(name) for name, value in config["defaults"].items() if value != tuned[name]}
-    assert set(re.findall(r"--\S+", untuned)) == moved
-    assert len(moved) == 5  # the other two are given here
+    assert "tuned" not in printed
 
 
 def test_another_algorithm_keeps_what_was_edited_with_it_and_a_users_memory():

@@ -13,12 +13,12 @@ from running import read
 from study.jobs import commands, make_runs, results_file, run_folder
 from study.plan import EXPERIMENTS, Run
 
-SHORT = " --iterations 2 --eval-trials 36"
+SHORT = " --iterations 1 --eval-trials 12"
 
 
 def shortened(run):
     return replace(
-        run, flags=run.flags + SHORT, test_flags=run.test_flags and run.test_flags + " --eval-trials 36"
+        run, flags=run.flags + SHORT, test_flags=run.test_flags and run.test_flags + " --eval-trials 12"
     )
 
 

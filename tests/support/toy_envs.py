@@ -131,3 +131,10 @@ class NoRestart:
 
     def step(self, action):
         return Step("End.", done=True)
+
+
+class Constant(Doors):
+    """Pays the same whatever is done."""
+
+    def step(self, action):
+        return Step("", 1.0, True)
