@@ -4,7 +4,7 @@ from statistics import fmean
 
 from mage_fast import Trial
 
-SCALE = 5.0  # rewards come in the environment's units, and Kuhn poker's entropy bonus suits five times those
+SCALE = 5.0  # rewards come in the environment's units, and this is Kuhn poker's --reward-scale
 
 
 def advantages(group: list[Trial]) -> list[list[float]]:

@@ -27,7 +27,6 @@ from mage_kernels.group_normalise import group_normalise
 
 Advantages: TypeAlias = Callable[[list[Trial]], list[list[float]]]
 _LARGEST_ADVANTAGE = torch.finfo(torch.float32).max
-_LEAST_DEVIATION = 0.01  # of the mean reward
 
 
 class Reinforcement:
@@ -65,17 +64,17 @@ class Reinforcement:
             reward_deviation=_reward_deviation(trials),
             entropy_share=_entropy_share(rows),
         )
-        unit = (
-            advantage_unit(self._settings, play.reward_deviation) if self._settings.update.exploration else 1
-        )
+        unit = advantage_unit(self._settings, play) if self._settings.update.exploration else 1.0
         return UpdateResult(rows, self._learner.update(rows, iteration, unit), play)
 
 
-def advantage_unit(settings: AlgorithmSettings, reward_deviation: float) -> float:
-    """The size of the advantages, against which an entropy bonus is large or small."""
-    if settings.credit.divide_by_std and not settings.advantage:
+def advantage_unit(settings: AlgorithmSettings, play: RewardStats) -> float:
+    """The size of the advantages. Where all rewards tie, those still differ between episodes by as much."""
+    if settings.credit.divide_by_std:
         return 1.0
-    return abs(settings.credit.reward_scale) * reward_deviation or 1.0
+    return (
+        abs(settings.credit.reward_scale * (play.reward_deviation or play.return_by_episode[0] or 0)) or 1.0
+    )
 
 
 def credit_of(method: RewardMethod, settings: CreditSettings, backend: Backend) -> Credit:
@@ -144,9 +143,9 @@ def _shown(value: object) -> str:
 
 
 def _reward_deviation(trials: Sequence[Trial]) -> float:
-    """Of all episodes. It has a floor, since rewards that are equal but for rounding have no scale."""
+    """Of all episodes. It is 0 if they are equal but for rounding."""
     rewards = np.array([episode.reward for trial in trials for episode in trial.episodes], dtype=float)
-    return float(max(rewards.std(), _LEAST_DEVIATION * abs(rewards.mean())))
+    return 0.0 if np.allclose(rewards, rewards[0], rtol=1e-9, atol=0) else float(rewards.std())
 
 
 def _entropy_share(rows: Sequence[CreditedRow]) -> float | None:

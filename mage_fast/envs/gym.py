@@ -154,7 +154,7 @@ def _shown(observation: str, info: Mapping[str, Any]) -> Step:
 
 class Gem(Gym):
     rules = "Do the task below. Where it asks for \\boxed{answer}, your move is the answer alone."
-    reward_scale = 10.0  # a win pays about 1, and the defaults are tuned for 10
+    reward_scale = 10.0  # a win pays about 1, and the penalties suit 10
 
     def __init__(self, id: str, /, **options: object) -> None:
         self._name = f"gem:{id}"

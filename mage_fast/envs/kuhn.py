@@ -15,6 +15,7 @@ _OPPONENT_VERBS = {"p": "check", "b": "bet", "pp": "check", "pb": "bet", "bp": "
 
 class KuhnPoker:
     max_turns = 6
+    is_terse = True
     thread_safe = property(lambda self: type(self) is KuhnPoker)  # a subclass must say so itself
     reward_scale = 5.0
     timeout_reward = -1.0  # stalling is folding: at 0 it would be the best way to play a jack

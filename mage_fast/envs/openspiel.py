@@ -20,7 +20,7 @@ _EXPLORATION = 1.4  # UCT's c, for payoffs from -1 to 1
 _SEARCH_MEGABYTES = 100
 _MAX_TURNS = 100  # chess allows 17,695 moves, and a model that names none would use them all
 _MAX_OPENINGS = 100
-_BEST_SCALED_REWARD = 10.0  # as in the built-in games, for which the defaults are tuned
+_BEST_SCALED_REWARD = 10.0  # as in the built-in games, which the penalties suit
 
 # OpenSpiel has no text for a game's rules, and its states are written for programmers.
 _RULES = {

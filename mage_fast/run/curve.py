@@ -13,11 +13,14 @@ _SOLVED = 0.95
 
 
 class Point(NamedTuple):
+    """A figure that a line lacks is NaN: earlier releases had fewer, and free text has no `entropy_share`."""
+
     score: float
-    deviation: float  # of the rewards
-    entropy: float
-    entropy_share: float  # NaN without choices
+    first_return: float
     first_wins: float
+    reward_deviation: float
+    entropy: float
+    entropy_share: float
 
 
 class Curve:
@@ -28,33 +31,34 @@ class Curve:
         self._points: deque[Point] = deque(maxlen=_REMEMBERED)
         self._first: list[float] = []
         self._ceilings: dict[str, float] = {}
-        self.length, self.has_been_paid = 0, False
+        self.length, self.rewards_have_differed = 0, False
 
     def add(self, line: dict[str, Any]) -> None:
-        if line.get("warm_up") or "reward_deviation" not in line:  # imitation, or an earlier release
+        returns, wins = line.get("return_by_episode"), line.get("success_by_episode")
+        if line.get("warm_up") or not returns or not wins:
             return
-        wins, score = line["success_by_episode"], line["return_by_episode"][-1]
-        self.has_been_paid |= bool(line["reward_deviation"])
-        if self._stops_on_success:  # only the trials that have lost so far play the last episode
-            score = wins[-1]
-        if score is None:
+        self.rewards_have_differed |= bool(line.get("reward_deviation", any(returns)))
+        # With --stop-on-success, only the trials that have lost so far play the last episode.
+        if (score := wins[-1] if self._stops_on_success else returns[-1]) is None:
             return
-        figures = (line.get(name) for name in ("reward_deviation", "entropy", "entropy_share"))
-        self._points.append(Point._make([score, *figures, wins[0]]))
+        self._points.append(Point._make([score, returns[0], wins[0], *map(line.get, Point._fields[3:])]))
         self._first += [score] * (self.length < STRETCH)
-        self._ceilings, self.length = line["ceilings"], self.length + 1
+        self._ceilings, self.length = line.get("ceilings", {}), self.length + 1
 
     def lately(self) -> Point:
         return Point(*np.array([*self._points][-STRETCH:], dtype=float).mean(0).tolist())
 
     def is_stuck(self) -> bool:
-        """No higher than at the start, or hardly above what needs no memory; and with more to gain."""
+        """No higher than at the start, or hardly above what needs no memory; and with no sign of success."""
         scores, noise = self._scores()
         first, last = self._first[: len(scores) // 4], scores[-(len(scores) // 4) :]
         level, margin = last.mean(), _STANDARD_ERRORS * noise / len(last) ** 0.5
         memoryless, optimal = (self._ceilings.get(name, np.nan) for name in ("memoryless", "optimal"))
         best = optimal if self._has_memory else memoryless
-        if self.lately().first_wins >= _SOLVED or level + margin >= best:
+        lately = self.lately()
+        gain = 0 if self._stops_on_success else lately.score - lately.first_return
+        uses_memory = gain > max(2 * margin, lately.reward_deviation / 2)
+        if lately.first_wins >= _SOLVED or level + margin >= best or uses_memory:
             return False
         if level + margin < memoryless + (best - memoryless) / 4 and len(scores) > 10 * STRETCH:
             first = scores[-2 * len(last) : -len(last)].tolist()  # a rise at the start is no comfort then
@@ -67,7 +71,7 @@ class Curve:
         scores, noise = self._scores()
         earlier, last = scores[:-_FALLEN_FOR], scores[-_FALLEN_FOR:]
         peak = np.convolve(earlier, np.ones(STRETCH), "valid").max() / STRETCH
-        spread = 0.5 if self._stops_on_success else self.lately().deviation
+        spread = 0.5 if self._stops_on_success else self.lately().reward_deviation
         has_fallen = last.max() < peak - max(4 * noise, spread / 4)
         return (peak, last.mean()) if has_fallen else None
 

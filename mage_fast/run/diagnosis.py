@@ -1,5 +1,6 @@
 """Says why a run teaches the model little or nothing. Such runs otherwise end looking well."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import torch
 
 from mage_fast.algorithms.reinforcement import advantage_unit
-from mage_fast.records import ImitationStats
+from mage_fast.records import ImitationStats, RewardStats
 from mage_fast.run.curve import STRETCH, Curve
 from mage_fast.run.loop import Iteration
 from mage_fast.settings.config import as_flag
@@ -27,6 +28,7 @@ class Diagnosis:
         self._streaks: Counter[str] = Counter()
         self._has_collapsed = self._is_explained = False
         self._has_had_advantages = False
+        self._unit = self._size = 1.0  # of the last iteration: that of --exploration, and of the advantages
         trial = settings.rollout
         self._curve = Curve(trial.stop_on_success, trial.memory != "none" and trial.episodes > 1)
         for line in earlier:
@@ -34,21 +36,27 @@ class Diagnosis:
             self._has_had_advantages = True  # for all that the lines tell
 
     def warnings(self, ended: Iteration) -> Iterator[str]:
+        """A text may come again, unless it has figures in it."""
         yield from self._faults(ended)
-        settings, iteration = self._settings, ended.metrics.iteration
+        settings, play = self._settings, ended.metrics.play
         self._streaks = Counter({text: self._streaks[text] + 1 for text in self._symptoms(ended)})
         trained = settings.run.iterations - settings.algorithm.update.warmup_iterations
-        for text, streak in self._streaks.items():
-            if streak >= min(max(trained, 2), _LASTING):
-                self._is_explained = True
-                yield text
-        self._curve.add(ended.metrics.line())
-        self._has_had_advantages |= any(credited.advantage for credited in ended.rows)
-        yield from self.of_the_curve(iteration)
+        yield from (
+            text for text, streak in self._streaks.items() if streak >= min(max(trained, 2), _LASTING)
+        )
+        if isinstance(play, RewardStats):
+            self._unit = self._size = advantage_unit(settings.algorithm, play)
+            advantages = [credited.advantage for credited in ended.rows]
+            self._has_had_advantages |= any(advantages)
+            if settings.algorithm.advantage and any(advantages):  # which may have a scale of its own
+                self._size = math.hypot(*advantages) / len(advantages) ** 0.5
+            yield from self.of_the_curve(ended.metrics.line())
 
-    def of_the_curve(self, iteration: int) -> Iterator[str]:
-        """A collapse, and the likeliest reason for a curve that does not rise: each at most once."""
-        update, curve = self._settings.algorithm.update, self._curve
+    def of_the_curve(self, line: dict[str, Any]) -> Iterator[str]:
+        """A collapse, and the likeliest reason for a curve that does not rise."""
+        update, curve, iteration = self._settings.algorithm.update, self._curve, line["iteration"]
+        curve.add(line)
+        is_last = iteration == self._settings.run.iterations
         if not self._has_collapsed and (fall := curve.fall()):
             self._has_collapsed = self._is_explained = True
             yield (
@@ -56,7 +64,11 @@ class Diagnosis:
                 f"{iteration}. Lower --lr from {update.lr:g}, or let it fall with --decay-iterations; "
                 "--eval-every keeps the best model"
             )
-        if not self._is_explained and not self._streaks and (reason := self._why_stuck(iteration)):
+        if self._streaks or self._is_explained or curve.length < (2 if is_last else STRETCH):
+            return
+        if reason := self._no_signal():
+            yield self._no_exploring() or reason
+        elif reason := self._why_stuck(iteration, is_last):
             self._is_explained = True
             yield reason
 
@@ -97,16 +109,12 @@ class Diagnosis:
                 "--actions choice, with --reasoning-tokens if it should reason, or raise --max-reply-tokens"
             )
 
-    def _why_stuck(self, iteration: int) -> str | None:
-        settings, curve = self._settings, self._curve
-        is_last, update = iteration == settings.run.iterations, settings.algorithm.update
-        if reason := self._no_signal():
-            return (self._no_exploring() or reason) if curve.length >= (2 if is_last else STRETCH) else None
-        if curve.length < (STRETCH if is_last else 3 * STRETCH) or not (
-            is_last or curve.length % STRETCH == 0
-        ):
-            return None
-        if not curve.is_stuck():
+    def _why_stuck(self, iteration: int, is_last: bool) -> str | None:
+        curve, update = self._curve, self._settings.algorithm.update
+        is_due = (
+            curve.length >= STRETCH if is_last else curve.length >= 3 * STRETCH and not curve.length % STRETCH
+        )
+        if not is_due or not curve.is_stuck():
             return None
         if reason := self._no_exploring() or self._drowning(iteration):
             return reason
@@ -120,9 +128,14 @@ class Diagnosis:
     def _no_signal(self) -> str | None:
         if hook := self._settings.algorithm.advantage:  # which need not use the rewards
             return None if self._has_had_advantages else f"no signal yet: every advantage from {hook} was 0"
-        if not self._curve.has_been_paid:
+        if not self._curve.rewards_have_differed:
+            paid = (
+                "signal yet: every reward was the same"
+                if self._curve.lately().first_return
+                else "reward yet: every reward was 0"
+            )
             return (
-                "no reward yet: every reward was 0, so no trial beats another. Try more trials with "
+                f"no {paid}, so no trial beats another. Try more trials with "
                 "--groups, more --max-turns, an easier task, or a start from --algo sft"
             )
         if not self._has_had_advantages:
@@ -143,18 +156,14 @@ class Diagnosis:
         )
 
     def _drowning(self, iteration: int) -> str | None:
-        lately, method = self._curve.lately(), self._settings.algorithm
-        unit = advantage_unit(method, lately.deviation)
-        bonuses = {
-            "entropy_coef": method.update.entropy_coef / unit,
-            "exploration": method.update.exploration,
-        }
-        bonus = sum(bonuses.values()) * decay(method.update, iteration)
-        if bonus < 1 or lately.entropy_share < _MOST:
+        update, share = self._settings.algorithm.update, self._curve.lately().entropy_share
+        bonuses = {"entropy_coef": update.entropy_coef, "exploration": update.exploration * self._unit}
+        bonus = sum(bonuses.values()) * decay(update, iteration) / self._size
+        if bonus < 1 or share < _MOST:
             return None
         name = max(bonuses, key=bonuses.__getitem__)
         instead = ", or leave it out to have one that follows the rewards' size" * (name == "entropy_coef")
         return (
-            f"the entropy bonus drowns the reward: it is {bonus:.2g} times the rewards' deviation, and keeps "
-            f"the policy at random. Lower {as_flag(name, getattr(method.update, name))}{instead}"
+            f"the entropy bonus drowns the reward: it is {bonus:.2g} times as large, and keeps "
+            f"the policy at random. Lower {as_flag(name, getattr(update, name))}{instead}"
         )

@@ -21,7 +21,7 @@ from mage_fast.base.user_code import find_callable
 from mage_fast.envs.host.finding import code_named
 from mage_fast.settings.config import HOOKS, MEMORIES, Config, Given, as_flag, flag
 from mage_fast.settings.files import ConfigFile
-from mage_fast.store.folder import CONFIG_FILE, METRICS_FILE, MODEL_FOLDER, TOKENIZER_FILE
+from mage_fast.store.folder import CHECKPOINTS_FOLDER, CONFIG_FILE, METRICS_FILE, MODEL_FOLDER, TOKENIZER_FILE
 
 _NAMING_CODE = ("env", "memory", *HOOKS)
 
@@ -100,7 +100,7 @@ def _makes_an_env(found: Any) -> bool:
 
 def _is_in_a_run(config_file: Path) -> bool:
     """A copy of the file may lie among the user's own code, under another name or where they work."""
-    folder, beside = config_file.parent, (METRICS_FILE, MODEL_FOLDER, TOKENIZER_FILE, "checkpoints")
+    folder, beside = config_file.parent, (METRICS_FILE, MODEL_FOLDER, TOKENIZER_FILE, CHECKPOINTS_FOLDER)
     is_elsewhere = config_file.name == CONFIG_FILE and folder.resolve() != Path.cwd()
     return is_elsewhere or any((folder / name).exists() for name in beside)
 

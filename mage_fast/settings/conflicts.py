@@ -49,7 +49,7 @@ def unused_settings(config: Config, method: MethodFacts) -> dict[str, str]:
     unused = dict.fromkeys(by_method, f"on this run of --algo {config.algo}")
     if config.advantage:
         credit = DISCOUNTS | {"reward_scale", "divide_by_std"}
-        unused |= dict.fromkeys(credit, "on training: what --advantage returns is used as it is")
+        unused |= dict.fromkeys(credit, "on the advantages, which come from --advantage")
     if config.updates_per_iteration == 1 and "clip_low" in method.reads:
         one_step = "with --updates-per-iteration 1, where every importance ratio is 1 but for rounding"
         unused |= dict.fromkeys(("clip_low", "clip_high"), one_step)

@@ -135,11 +135,13 @@ def _follow_tuning(draft: Draft, env: EnvFacts, model: ModelFacts, is_small: boo
     is_short = env.max_turns <= _SHORT_GAME_TURNS and not env.default_workers
     if model.is_tiny:
         draft.offer("tuned for tiny", **_TINY, **(_TINY_ON_A_SHORT_GAME if is_short else {}))
-        _follow_entropy(draft, 0.4)
-        if draft.config.exploration:
+        if draft.config.entropy_coef is None or draft.config.exploration:
             draft.offer("tuned for tiny", tree_baseline=True, optimiser="muon")
+        _follow_entropy(draft, 0.4)
     elif is_small and is_short:
         draft.offer("for a small model on a short game", **_SMALL_ON_A_SHORT_GAME)
+        if env.is_terse:  # a chat template's markup would be most of each turn
+            draft.offer("for so terse a game", prompt_format="plain", eval_trials=2016)
         _follow_entropy(draft, 0.3)
 
 
@@ -149,10 +151,9 @@ def _follow_entropy(draft: Draft, exploration: float) -> None:
         draft.offer("as --entropy-coef is given", exploration=0.0)
     elif draft.config.actions == "choice":
         draft.offer("for rewards of any size", exploration=exploration)
-    if draft.config.exploration:
-        draft.offer("for rewards of any size", entropy_coef=0.0)
-    usual = TEXT_ENTROPY_COEF if draft.config.actions == "text" else 0.5
-    draft.offer(f"for --actions {draft.config.actions}", entropy_coef=usual, exploration=0.0)
+    if draft.config.exploration is not None:
+        draft.offer("as the bonus is --exploration", entropy_coef=0.0)
+    draft.offer("for --actions text", entropy_coef=TEXT_ENTROPY_COEF, exploration=0.0)
 
 
 def _follow_size(draft: Draft, method: MethodFacts, model: ModelFacts, is_small: bool) -> None:

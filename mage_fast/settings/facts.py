@@ -24,6 +24,7 @@ class EnvFacts:
     population: dict[str, float] = field(default_factory=dict)
     choice_options: dict[str, object] = field(default_factory=dict)
     choice_caveat: str = ""
+    is_terse: bool = False  # a turn is a few words. Only our own games say so
     has_expert: bool = False
     has_expert_notes: bool = False
 

@@ -39,6 +39,7 @@ class ConfigFile:
     defaulted: frozenset[str] = frozenset()  # those that a run filled in, and nobody has edited since
     followed: Given = field(default_factory=dict)  # the settings that those followed, as they were then
     is_stored: bool = False  # a run wrote it, perhaps someone else's
+    predates: frozenset[str] = frozenset()  # the settings that did not exist when it did
     path: Path = Path()
 
 
@@ -93,8 +94,9 @@ def _settings_from(content: object, is_in_a_run: bool) -> ConfigFile:
         raise UsageError("expected settings as `name: value`")
     content = unique_keys([(key.replace("-", "_"), value) for key, value in content.items()])
     check_format(convert(content.pop("format", FORMAT), int, "format"), FORMAT, "it")
-    if is_stored := content.pop("versions", None) is not None:
-        content = content | {name: old for name, old in _BEFORE_THEY_EXISTED.items() if name not in content}
+    is_stored = content.pop("versions", None) is not None
+    filled = {name: old for name, old in _BEFORE_THEY_EXISTED.items() if is_stored and name not in content}
+    content |= filled
     # Or someone else's run could name a file of the user's, and so put it into a report.
     if (is_stored or is_in_a_run) and not isinstance(content.get("prompts", {}), dict):
         raise UsageError("a run's `prompts` are the texts themselves: to name a file, use --prompts")
@@ -106,6 +108,7 @@ def _settings_from(content: object, is_in_a_run: bool) -> ConfigFile:
         frozenset(name for name in MAY_FOLLOW & defaults.keys() if defaults[name] == settings.get(name)),
         {name: read_setting(name, then[name]) for name in FOLLOWERS if name in then},
         is_stored,
+        frozenset(filled),
     )
 
 

@@ -31,8 +31,6 @@ def layer_training(
     given = preset | stored | flags
     algo = given.get("algo", Config.algo)
     preset = _suited_to(method_named(algo), preset)
-    if given.get("thinking"):  # a mode of the chat template
-        preset.pop("prompt_format", None)
     if file.defaulted and algo != stored.get("algo", algo):  # a run's config holds its preset's values too
         stored = _suited_to(method_named(algo), stored)
     has_only_a_file = (
@@ -57,7 +55,10 @@ def _outdated_defaults(file: ConfigFile, flags: Given) -> set[str]:
         name for name, was in file.followed.items() if not agrees(getattr(now, name), was, now.revision)
     ]
     changed += {"entropy_coef"} & flags.keys() & file.defaulted  # to give it at all turns --exploration off
-    return {each for name in changed for each in FOLLOWERS[name] or file.defaulted if each in file.defaulted}
+    outdated = {each for name in changed for each in FOLLOWERS[name] or file.defaulted} & file.defaulted
+    if "entropy_coef" in outdated:  # an earlier release's had no followers, and today's needs them
+        outdated |= file.predates & (FOLLOWERS["entropy_coef"] or set())
+    return outdated
 
 
 def agrees(given: Any, stored: Any, revision: int = REVISION) -> bool:

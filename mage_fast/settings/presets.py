@@ -22,11 +22,7 @@ _ALFWORLD = _WEBSHOP | {"env": "alfworld", "max_turns": 10}
 
 PRESETS: dict[str, dict[str, Any]] = {
     "tiny-kuhn": {},
-    "smol-kuhn": {
-        "model": "HuggingFaceTB/SmolLM2-135M-Instruct",
-        "prompt_format": "plain",  # the template's markup would be most of each turn
-        "eval_trials": 2016,
-    },
+    "smol-kuhn": {"model": "HuggingFaceTB/SmolLM2-135M-Instruct"},
     "mage-kuhn": {
         **_MAGE_GAME,
         "env": "kuhn",

@@ -47,7 +47,7 @@ DEFAULTS_THEN = {
     **dict.fromkeys(("default", "grpo"), TUNED),
     **dict.fromkeys(("reference-kernels", "lamer", "overflow"), "--entropy-coef 2"),
     "gigpo": "--lr 5e-4 --entropy-coef 0.5 --decay-iterations 0 --weight-decay 0.01",
-    "lora": "--entropy-coef 2 --prompt-format plain",
+    "lora": "--entropy-coef 2",
 }
 TEMPLATE = (
     "{% for message in messages %}<|turn|>{{ message.role }}\n{{ message.content }}<|end|>\n{% endfor %}"

@@ -17,7 +17,7 @@ from transformers import AutoModelForCausalLM
 from mage_fast import evaluate, report, train
 from mage_fast.settings.config import SETTINGS
 from mage_fast.settings.files import read_config_file
-from running import read, rows_of
+from running import read, rows_of, run
 
 HERE = Path(__file__).parent
 RELEASE = "96aea9f"
@@ -49,18 +49,18 @@ def assert_close(line, recorded):
 
 
 @pytest.mark.xdist_group("outcomes")
-@pytest.mark.parametrize("run", RUNS)
-def test_weights_trials_and_evaluation_have_the_recorded_hashes(run, outcomes):
+@pytest.mark.parametrize("name", RUNS)
+def test_weights_trials_and_evaluation_have_the_recorded_hashes(name, outcomes):
     if outcomes["arithmetic"] != RECORDED["arithmetic"]:
         pytest.skip("plain transformers rounds otherwise here than where the hashes were recorded")
     for part in ("weights", "trials", "evaluation"):
-        assert outcomes["runs"][run][part] == RECORDED["runs"][run][part], part
+        assert outcomes["runs"][name][part] == RECORDED["runs"][name][part], part
 
 
 @pytest.mark.xdist_group("outcomes")
-@pytest.mark.parametrize("run", RUNS)
-def test_the_last_metrics_are_the_recorded_ones_on_any_machine(run, outcomes):
-    assert_close(outcomes["runs"][run]["last_metrics"], RECORDED["runs"][run]["last_metrics"])
+@pytest.mark.parametrize("name", RUNS)
+def test_the_last_metrics_are_the_recorded_ones_on_any_machine(name, outcomes):
+    assert_close(outcomes["runs"][name]["last_metrics"], RECORDED["runs"][name]["last_metrics"])
 
 
 @each_stored_run
@@ -117,6 +117,12 @@ def test_a_stored_run_is_read_with_its_old_behaviour_for_each_newer_setting():
     newest = [settings[name] for name in ("eval_every", "reasoning_tokens", "show_outcome", "prompts")]
     assert newest == [0, 0, True, {}]
     assert [settings[name] for name in ("exploration", "tree_baseline", "optimiser")] == [0, False, "adamw"]
+
+
+@pytest.mark.usefixtures("stored")
+def test_a_bonus_that_is_chosen_again_for_a_stored_config_is_todays():
+    run("--config plain/config.json --algo lamer --iterations 0", "again")
+    assert [read("again/config.json")[name] for name in ("entropy_coef", "exploration")] == [0, 0.1]
 
 
 @each_stored_run

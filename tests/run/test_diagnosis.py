@@ -21,7 +21,17 @@ SMALL = "--groups 2 --group-size 4 --eval-trials 0"
     ("flags", "kind", "flag"),
     [
         ("--env toy_envs:Echo --env-option pays=0 --iterations 12", "no reward yet", "--groups"),
-        ("--env toy_envs:Constant --algo grpo --iterations 2", "no signal yet", "--group-size"),
+        ("--env toy_envs:Constant --iterations 2", "no signal yet", "--groups"),
+        (
+            "--env toy_envs:Constant --env-option by_task=true --algo grpo --iterations 2",
+            "no signal yet",
+            "--group-size",
+        ),
+        (
+            "--env bandit --env-option scale=1000 --advantage hooks:sign --iterations 20",
+            "drowns the reward",
+            "--exploration",
+        ),
         ("--env toy_envs:Doors --lr 0 --iterations 20", "curve is flat", "--lr"),
         ("--env toy_envs:Doors --entropy-coef 50 --iterations 20", "drowns the reward", "--entropy-coef 50"),
         ("--env toy_envs:Doors --exploration 50 --iterations 20", "drowns the reward", "--exploration 50"),
@@ -60,18 +70,21 @@ def test_a_resumed_run_remembers_its_curve(capsys):
     assert "the curve is flat" in capsys.readouterr().err
 
 
-def kinds_for(levels, seed, noise=0.05, scale=1, ceilings=None):
+def kinds_for(levels, seed, noise=0.05, scale=1, ceilings=None, first=None, unpaid=0):
     """Of a curve with these levels and Gaussian noise, checked after every iteration."""
     draft = resolved_draft(ModelFacts(True, 64, False), iterations=len(levels))
-    diagnosis, rng = Diagnosis(part_of(Settings, vars(draft.config)), torch.float32, ()), random.Random(seed)
+    diagnosis, rng = (
+        Diagnosis(part_of(Settings, vars(draft.config)), torch.float32, [{}]),
+        random.Random(seed),
+    )
     usual = {"success_by_episode": [0.3], "entropy": 0.5, "entropy_share": 0.6, "ceilings": ceilings or {}}
     said = []
     for iteration, level in enumerate(levels, start=1):
-        returns = [0, 0, scale * rng.gauss(level, noise)]
-        diagnosis._curve.add(usual | {"return_by_episode": returns, "reward_deviation": scale * 0.5})
-        diagnosis._has_had_advantages = True
-        said += diagnosis.of_the_curve(iteration)
-    return re.findall(KINDS, " ".join(said))
+        size = scale * (iteration > unpaid)
+        returns = [size * rng.gauss(mean, noise) for mean in (level if first is None else first, level)]
+        line = {"iteration": iteration, "return_by_episode": returns, "reward_deviation": size / 2}
+        said += diagnosis.of_the_curve(usual | line)
+    return re.findall(KINDS, " ".join(dict.fromkeys(said)))
 
 
 RISE = [0.1 + 0.016 * n for n in range(50)]
@@ -98,3 +111,11 @@ def test_a_plateau_is_flat_only_if_it_is_far_below_the_best():
     ceilings = {"memoryless": 0.9, "optimal": 2.0}
     assert kinds_for(RISE + [0.9] * 250, 0, ceilings=ceilings) == ["curve is flat"]
     assert kinds_for([2.0] * 300, 0, ceilings=ceilings) == []
+
+
+def test_a_model_that_already_gains_from_its_memory_is_not_stuck():
+    assert kinds_for([1.0] * 300, 0, first=1 / 3) == []
+
+
+def test_a_first_reward_does_not_end_the_watch():
+    assert kinds_for([0.01] * 300, 0, unpaid=12) == ["no reward yet", "curve is flat"]

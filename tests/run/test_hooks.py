@@ -165,7 +165,7 @@ def test_advantages_that_cannot_be_trusted_are_refused(body, problem):
 @pytest.mark.parametrize(
     ("flags", "warning"),
     [
-        ("--advantage mine.py:advantage --reward-scale 2", "--reward-scale has no effect on training"),
+        ("--advantage mine.py:advantage --reward-scale 2", "--reward-scale has no effect on the advantages"),
         ("--loss mine.py:loss --clip-high 0.3", "--clip-high has no effect with --loss"),
         ("--memory mine.py:memory --episodes 1", "--memory has no effect on training"),
         ("--clip-high 0.3", "--clip-high has no effect with --updates-per-iteration 1"),

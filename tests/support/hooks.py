@@ -48,3 +48,8 @@ def stop_at_two(metrics):
     with open("heard.txt", "a") as file:
         print(metrics["iteration"], file=file)
     return metrics["iteration"] == 2
+
+
+def sign(group):
+    """Advantages whose size is not the rewards'."""
+    return [[float(trial.episodes[-1].success) - 0.25] * len(trial.rows) for trial in group]

@@ -136,5 +136,9 @@ class NoRestart:
 class Constant(Doors):
     """Pays the same whatever is done."""
 
+    def __init__(self, pays: float = 1.0, by_task: bool = False):
+        super().__init__()
+        self._pays, self._by_task = pays, by_task
+
     def step(self, action):
-        return Step("", 1.0, True)
+        return Step("", self._pays + self._prize * self._by_task, True)

@@ -133,7 +133,7 @@ def test_the_defaults_train_alike_whatever_the_size_of_the_rewards(algo):
         ("--env lock --exploration 0.2", (0, 0.2, True, "muon")),
         ("--entropy-coef 2", (2, 0, False, "adamw")),
         ("--entropy-coef 2 --exploration 0.2", (2, 0.2, True, "muon")),
-        ("--exploration 0", (0.5, 0, False, "adamw")),
+        ("--exploration 0", (0, 0, True, "muon")),
         ("--memory reflection", (0, 0.1, False, "adamw")),
         ("--actions text", (0.001, 0, False, "adamw")),
         ("--algo sft --env tictactoe", (0, 0, False, "adamw")),
@@ -142,6 +142,12 @@ def test_the_defaults_train_alike_whatever_the_size_of_the_rewards(algo):
 def test_a_bonus_in_the_rewards_units_brings_the_papers_arithmetic(flags, chosen):
     config = read(run(f"{flags} --iterations 0") + "/config.json")
     assert tuple(map(config.get, ("entropy_coef", "exploration", "tree_baseline", "optimiser"))) == chosen
+
+
+@pytest.mark.usefixtures("in_an_empty_folder")
+def test_rewards_that_all_tie_are_not_blown_up():
+    lines = read(run("--env toy_envs:Constant --env-option pays=-1000 --iterations 3") + "/metrics.jsonl")
+    assert all(line["reward_deviation"] == 0 and line["grad_norm"] < 5 for line in lines)
 
 
 @pytest.mark.usefixtures("in_an_empty_folder")

@@ -65,7 +65,7 @@ class EnvSpec(EnvFacts):
 
 _PLAIN_ATTRIBUTES = (
     *("max_turns", "reward_scale", "timeout_reward", "no_action_reward", "cases", "ceilings"),
-    *("caveat", "choice_caveat", "default_workers", "default_timeout", "thread_safe"),
+    *("caveat", "choice_caveat", "default_workers", "default_timeout", "thread_safe", "is_terse"),
 )
 
 
