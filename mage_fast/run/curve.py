@@ -7,7 +7,6 @@ import numpy as np
 
 STRETCH = 10  # iterations that make a level
 _REMEMBERED = 1000
-_FALLEN_FOR = 5
 _STANDARD_ERRORS = 3
 _SOLVED = 0.95
 
@@ -38,6 +37,7 @@ class Curve:
         if line.get("warm_up") or not returns or not wins:
             return
         self.rewards_have_differed |= bool(line.get("reward_deviation", any(returns)))
+        self.rewards_have_differed |= bool(self._points) and returns[0] != self._points[-1].first_return
         # With --stop-on-success, only the trials that have lost so far play the last episode.
         if (score := wins[-1] if self._stops_on_success else returns[-1]) is None:
             return
@@ -64,12 +64,12 @@ class Curve:
             first = scores[-2 * len(last) : -len(last)].tolist()  # a rise at the start is no comfort then
         return bool(level - np.mean(first) <= margin * (1 + len(last) / len(first)) ** 0.5)
 
-    def fall(self) -> tuple[float, float] | None:
-        """From the best level so far to the last few iterations, if each of those is far below it."""
-        if self.length < STRETCH + _FALLEN_FOR:
+    def fall(self, lasting: int) -> tuple[float, float] | None:
+        """From the best level so far to the last `lasting` iterations, if each of those is far below it."""
+        if self.length < STRETCH + lasting:
             return None
         scores, noise = self._scores()
-        earlier, last = scores[:-_FALLEN_FOR], scores[-_FALLEN_FOR:]
+        earlier, last = scores[:-lasting], scores[-lasting:]
         peak = np.convolve(earlier, np.ones(STRETCH), "valid").max() / STRETCH
         spread = 0.5 if self._stops_on_success else self.lately().reward_deviation
         has_fallen = last.max() < peak - max(4 * noise, spread / 4)

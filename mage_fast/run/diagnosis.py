@@ -18,6 +18,7 @@ from mage_fast.update.learner import decay
 _LARGE_GAP = {torch.float32: 0.01, torch.bfloat16: 0.1}  # well above what rounding alone gives
 _MOST = 0.9
 _LASTING = 5  # iterations in a row, which luck does not explain
+_LONGEST_DIP = 20  # a run often recovers from a shorter one
 _LONGEST_PLATEAU = 200  # a run that ends well may be flat for half as long
 
 
@@ -57,7 +58,7 @@ class Diagnosis:
         update, curve, iteration = self._settings.algorithm.update, self._curve, line["iteration"]
         curve.add(line)
         is_last = iteration == self._settings.run.iterations
-        if not self._has_collapsed and (fall := curve.fall()):
+        if not self._has_collapsed and (fall := curve.fall(_LASTING if is_last else _LONGEST_DIP)):
             self._has_collapsed = self._is_explained = True
             yield (
                 f"the policy has collapsed: its result fell from {fall[0]:.3g} to {fall[1]:.3g} by iteration "
@@ -114,9 +115,11 @@ class Diagnosis:
         is_due = (
             curve.length >= STRETCH if is_last else curve.length >= 3 * STRETCH and not curve.length % STRETCH
         )
-        if not is_due or not curve.is_stuck():
+        if not is_due:
             return None
-        if reason := self._no_exploring() or self._drowning(iteration):
+        if (reason := self._drowning(iteration)) or not curve.is_stuck():
+            return reason
+        if reason := self._no_exploring():
             return reason
         if curve.length < (2 * STRETCH if is_last else _LONGEST_PLATEAU):
             return None
@@ -159,7 +162,7 @@ class Diagnosis:
         update, share = self._settings.algorithm.update, self._curve.lately().entropy_share
         bonuses = {"entropy_coef": update.entropy_coef, "exploration": update.exploration * self._unit}
         bonus = sum(bonuses.values()) * decay(update, iteration) / self._size
-        if bonus < 1 or share < _MOST:
+        if not (bonus >= 1 and share > _MOST):
             return None
         name = max(bonuses, key=bonuses.__getitem__)
         instead = ", or leave it out to have one that follows the rewards' size" * (name == "entropy_coef")

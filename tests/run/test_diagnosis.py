@@ -95,13 +95,13 @@ RISE = [0.1 + 0.016 * n for n in range(50)]
     ("levels", "kinds"),
     [
         ([0.1] * 100 + RISE + [0.9] * 150, []),
-        (RISE + [0.9] * 50 + [0.0] + [0.9] * 50, []),
+        (RISE + [0.9] * 50 + [0.4] * 12 + [0.9] * 50, []),
         (RISE + [0.9] * 50 + [0.0], []),
         (RISE + [0.9] * 150 + [0.4] * 8, ["collapsed"]),
         ([0.9] * 20 + [0.1] * 280, ["collapsed"]),
         ([0.1] * 300, ["curve is flat"]),
     ],
-    ids=["late rise", "unlucky", "unlucky at the end", "late fall", "a good start is lost", "flat"],
+    ids=["late rise", "a dip", "unlucky at the end", "late fall", "a good start is lost", "flat"],
 )
 def test_a_curve_is_told_from_its_noise(levels, kinds, scale):
     assert [kinds_for(levels, seed, scale=scale) for seed in range(3)] == [kinds] * 3

@@ -124,7 +124,7 @@ def test_steps_take_whole_groups_and_the_rate_decays(monkeypatch):
     policy, original = policy_and_original("llama", "native")
     learner = Learner(policy, replace(UPDATE, updates_per_iteration=2, decay_iterations=10))
     seen, backward = [], learner.backward
-    monkeypatch.setattr(learner, "backward", lambda rows, n: seen.append(rows) or backward(rows, n))
+    monkeypatch.setattr(learner, "backward", lambda rows, *rest: seen.append(rows) or backward(rows, *rest))
     rows = random_rows(original, 0)
     assert [learner.update(rows, n).lr for n in (1, 6, 11, 99)] == pytest.approx([1e-3, 5.2e-4, 4e-5, 4e-5])
     assert sorted(group for step in seen[:2] for group in {row.group for row in step}) == [0, 1, 2]

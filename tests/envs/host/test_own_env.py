@@ -43,7 +43,8 @@ def test_the_pages_commands_work(capsys):
     shutil.copytree(ROOT / "examples", "examples")
     commands = re.findall(r"^    python -m (mage_fast\.\w+) (.*)", PAGE, re.MULTILINE)
     for module, flags in commands:
-        import_module(module).main([*shlex.split(flags), "--device", "cpu"])
+        shorter = " --iterations 100 --decay-iterations 100 --eval-trials 400" * module.endswith("train")
+        import_module(module).main([*shlex.split(flags + shorter), "--device", "cpu"])
     assert capsys.readouterr().out.count(" ok ") == 7
 
     first, _, last = read("runs/doors/eval.json")["return_by_episode"]
