@@ -14,7 +14,7 @@ _LORA_RATE_FACTOR = 10  # adapters start at zero, and need larger steps
 _SMALL_WIDTH = 1024  # narrower models are the ones that people run on a CPU
 _SHORT_GAME_TURNS = 6
 
-# These were tuned on choices with no free text. docs/learning.md says on which games, and what each is for.
+# These were tuned on choices with no free text. docs/results.md has the games, and learning.md why.
 _TINY = {"iterations": 400, "decay_iterations": 400, "lr": 2.5e-3, "weight_decay": 0.0}
 _TINY_ON_A_SHORT_GAME = {"groups": 36, "eval_trials": 4032}
 _SMALL_ON_A_SHORT_GAME = {
