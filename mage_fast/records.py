@@ -54,6 +54,7 @@ class Request:
     max_tokens: int
     choices: Choices | None = None  # None for free text
     is_reflection: bool = False  # for whoever answers in the model's place
+    stop_ids: frozenset[int] = frozenset()  # that end this free text, beside the model's own
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,18 +4,23 @@ import functools
 import math
 import random
 import re
+from dataclasses import replace
 
+from mage_fast.envs.grid import numbered
 from mage_fast.envs.protocol import Split, Step
 from mage_fast.envs.splits import split_of
 
 WIN_REWARD, CELL_REWARD, CASCADE_REWARD, MINE_REWARD, INVALID_REWARD = 10.0, 0.5, 2.0, -0.1, -1.0
 MIN_SIZE, MAX_SIZE = 3, 16  # a smaller board has too few sets of mines to hold some out
-_ROW_AND_COLUMN = re.compile(r"\(?\s*([0-9]{1,9})[\s,]+([0-9]{1,9})\s*\)?")
 
 
 class MineSweeper:
     thread_safe = property(lambda self: type(self) is MineSweeper)  # a subclass must say so itself
     no_action_reward = INVALID_REWARD  # or waiting would beat risking a mine
+    _draw = staticmethod(numbered)
+    _row_and_column = re.compile(
+        r"[(\[]?\s*(?:row\s*)?([0-9]{1,9})[\s,]+(?:col(?:umn)?\s*)?([0-9]{1,9})\s*[)\]]?\.?", re.IGNORECASE
+    )
 
     def __init__(self, size: int = 6, mines: int = 3) -> None:
         if not MIN_SIZE <= size <= MAX_SIZE:
@@ -51,7 +56,8 @@ class MineSweeper:
     def step(self, action: str) -> Step:
         cell = self._read_cell(action)
         if cell is None or cell in self._open:
-            return self._show("That is not a closed cell.", INVALID_REWARD, valid=False)
+            refusal = self._show("That is not a closed cell.", INVALID_REWARD, valid=False)
+            return replace(refusal, well_formed=cell is not None)
         if cell in self._mines:
             self._open.add(cell)
             return self._show("A mine.", MINE_REWARD, done=True)
@@ -79,7 +85,7 @@ class MineSweeper:
         return opened
 
     def _read_cell(self, action: str) -> int | None:
-        match = _ROW_AND_COLUMN.fullmatch(action.strip())
+        match = self._row_and_column.fullmatch(action.strip())
         if match is None:
             return None
         row, column = int(match[1]) - 1, int(match[2]) - 1
@@ -100,7 +106,7 @@ class MineSweeper:
         board = "\n".join(" ".join(symbols[first : first + size]) for first in self._cells[::size])
         closed = (f"{cell // size + 1} {cell % size + 1}" for cell in self._cells if cell not in self._open)
         return Step(
-            f"{news or 'Board:'}\n{board}",  # so that the first row starts a line in any prompt format
+            f"{news or 'Board:'}\n{self._draw(board)}",  # so that the board starts a line in any format
             reward=reward,
             done=done,
             success=success,

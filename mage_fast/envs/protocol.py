@@ -22,6 +22,7 @@ class Step:
     task: str = ""  # from reset: what holds in every episode, shown once after the rules
     # The user's own numbers, for the metrics. They may be timings, so a repeated step may differ in them.
     info: Mapping[str, float] = field(default_factory=dict, compare=False, repr=False)
+    well_formed: bool = False  # of a refused action: it could be read, so it costs no --invalid-penalty
 
 
 class Env(Protocol):

@@ -3,11 +3,13 @@
 import functools
 import math
 import random
+import re
 from dataclasses import dataclass, replace
 from typing import ClassVar, NamedTuple
 
 from numpy.typing import NDArray
 
+from mage_fast.envs.grid import numbered
 from mage_fast.envs.protocol import Split, Step
 from mage_fast.envs.sokoban_search import (
     MAX_SIDE,
@@ -29,6 +31,7 @@ MAX_POSITIONS = 400_000  # a level keeps two bytes for each
 # hundred times longer, so that bad luck cannot end a run.
 _PROBES, _PROBE_ROOMS = 4, 1_000
 _DRAW_ROOMS = 100 * _PROBE_ROOMS
+_FILLERS = ("move", "go", "push", "step", "then", "and")
 
 
 class Position(NamedTuple):
@@ -92,6 +95,7 @@ class Level:
 class Sokoban:
     choice_options: ClassVar[dict[str, int]] = {"moves_per_turn": 1}
     no_action_reward = MOVE_REWARD  # or waiting would beat trying
+    _draw = staticmethod(numbered)
 
     def __init__(
         self, size: int = 6, boxes: int = 2, min_moves: int = 5, max_moves: int = 21, moves_per_turn: int = 3
@@ -124,7 +128,7 @@ class Sokoban:
         return self._show()
 
     def step(self, action: str) -> Step:
-        level, moves = self._level, action.lower().replace(",", " ").split()
+        level, moves = self._level, self._read_moves(action.lower())
         if not 1 <= len(moves) <= self._moves_per_turn or not set(moves) <= set(MOVES):
             return self._show(f"Give {self._allowance}.", self.no_action_reward, valid=False)
         reward = -BOX_REWARD * level.boxes_on_targets(self._position)
@@ -151,6 +155,10 @@ class Sokoban:
             moves.append(move)
         return " ".join(moves)
 
+    @staticmethod
+    def _read_moves(action: str) -> list[str]:
+        return [word for word in re.findall(r"\w+", action) if word not in _FILLERS]
+
     def _show(
         self,
         news: str = "",
@@ -161,7 +169,7 @@ class Sokoban:
     ) -> Step:
         board = self._level.board(self._position)
         return Step(
-            f"{news or 'Board:'}\n{board}",  # so that the first row starts a line in any prompt format
+            f"{news or 'Board:'}\n{self._draw(board)}",  # so that the board starts a line in any format
             reward=round(reward, 1) + 0.0,  # adding 0.0 turns -0.0 into 0.0
             done=done,
             success=success,

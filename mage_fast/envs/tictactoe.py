@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 from mage_fast.envs.population import parse_population
@@ -66,7 +67,8 @@ class TicTacToe:
 
     def step(self, action: str) -> Step:
         if action.strip() not in self._legal_actions():
-            return self._await_move("That is not a free cell.", valid=False)
+            refusal = self._await_move("That is not a free cell.", valid=False)
+            return replace(refusal, well_formed=action.strip() in tuple(_ORDERS[0]))
         self._xs |= 1 << int(action)
         if HAS_LINE[self._xs]:
             return self._finish("You have three in a line.", WIN_REWARD)

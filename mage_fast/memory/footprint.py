@@ -36,6 +36,7 @@ class Job:
     trains: bool = True
     lora_rank: int = 0
     has_kl: bool = False
+    without_kl: str = "--kl-coef 0"  # the flags that would do away with it
     second_model: Literal["frozen", "trained"] | None = None
     keeps_undo_copy: bool = False
     ranks: int = 1

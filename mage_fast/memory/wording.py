@@ -113,7 +113,7 @@ def _options(job: Job) -> dict[str, dict[str, Any]]:
     if job.itemsize == FP32:
         options[_BF16] = {"itemsize": 2}
     if job.trains and job.has_kl and not job.lora_rank:
-        options["--kl-coef 0"] = {"has_kl": False}
+        options[job.without_kl] = {"has_kl": False}
     if job.trains and not 0 < job.lora_rank <= _USUAL_RANK:
         options[f"--lora-rank {_USUAL_RANK}"] = {"lora_rank": _USUAL_RANK}
     return options

@@ -60,7 +60,8 @@ def charts(runs: Sequence[StoredRun]) -> Iterator[Chart]:
     for name in sorted(reported)[:_MAX_INFO_CHARTS]:
         yield from chart(f"Info: {name}", {"": _named("info", name)}, {})
     for title, keys in _PLAIN.items():
-        if keys != {"": "kl"} or any(run.settings.get("kl_coef") for run in runs):  # else it is not measured
+        has_kl = any(run.settings.get("kl_coef") or run.settings.get("prose_kl") for run in runs)
+        if keys != {"": "kl"} or has_kl:  # else it is not measured
             yield from chart(title, {label: _metric(key) for label, key in keys.items()}, {})
 
 

@@ -9,6 +9,7 @@ from mage_fast.envs.protocol import Step
 from mage_fast.records import ANY_TOKEN, Asking, Choices, Reply, Request, Row, StopReason
 from mage_fast.rollout.chat import ChatFormat
 from mage_fast.rollout.context import Context
+from mage_fast.rollout.parsing import as_listed
 from mage_fast.settings.resolved import RolloutSettings
 
 
@@ -45,7 +46,9 @@ class Asker:
             if answer is None:
                 return None
             is_cut = answer.stop_reason is StopReason.CONTEXT
-            return answer, None if is_cut else self._chat.tagged(answer.text, "action")
+            action = None if is_cut else self._chat.tagged(answer.text, "action")
+            is_lenient = self._settings.revision > 2
+            return answer, as_listed(action, step.legal_actions or ()) if action and is_lenient else action
         if not step.legal_actions:
             raise UsageError(
                 f"--actions choice needs legal actions, and there are none after {step.text!r:.80}"
@@ -88,10 +91,19 @@ class Asker:
         room = self._settings.max_context_tokens - len(prompt)
         if room <= 0:
             return None
-        reply = yield Request(prompt, self._seed, self._next_request(), min(room, limit), None, is_reflection)
+        stops = self._note_ends() if is_reflection else frozenset()
+        number = self._next_request()
+        reply = yield Request(prompt, self._seed, number, min(room, limit), None, is_reflection, stops)
         cut_by = StopReason.CONTEXT if room < limit else StopReason.LENGTH
         text = self._chat.text_of(reply.ids)
         return Answer(prompt, reply, text, StopReason.STOP if reply.complete else cut_by)
+
+    def _note_ends(self) -> frozenset[int]:
+        """With neither tags nor a template to end its note, a model would go on to invent the next round."""
+        is_one_line = (
+            self._chat.is_plain and self._settings.actions == "choice" and self._settings.revision > 2
+        )
+        return self._chat.codec.line_ends if is_one_line else frozenset()
 
     def _next_request(self) -> int:
         self._requests += 1

@@ -54,6 +54,11 @@ class TextCodec:
     def decode(self, ids: Tokens) -> str:
         return self._markup.decode(ids, skip_special_tokens=False)
 
+    @functools.cached_property
+    def line_ends(self) -> frozenset[int]:
+        texts = self._markup.decode_batch([[token] for token in range(self._markup.get_vocab_size())])
+        return frozenset(token for token, text in enumerate(texts) if "\n" in text)
+
     def quoted_markers(self, text: str) -> list[tuple[int, int]]:
         """Where the tokenizer would find a marker in this text."""
         found = self._markup.encode(_encodable(text), add_special_tokens=False)

@@ -2,9 +2,20 @@
 
 import functools
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 MAX_REMARK_CHARACTERS = 2000
+_WRAPPING = " \t\n\"'`*"  # quotes and Markdown
+
+
+def as_listed(action: str, legal: Sequence[str]) -> str:
+    """The one legal action that it is, but for letter case, wrapping and a full stop. Or else as it came."""
+    if action in legal:
+        return action
+    bare = action.lstrip(_WRAPPING).rstrip(f"{_WRAPPING}.").casefold()
+    matches = {each for each in legal if each.casefold() == bare}
+    return matches.pop() if len(matches) == 1 else action
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from mage_fast.base.errors import UsageError, unknown_name
+from mage_fast.settings.config import REVISION
 
 PLAIN_CUE = " >"  # before a reply, where there is no chat template
 _PLACEHOLDER = re.compile(r"\{(\w+)\}")  # other braces are text, as in an example of JSON
@@ -16,26 +17,35 @@ class Prompts(NamedTuple):
 
     system: str = ""
     rounds: str = "You play several rounds of the same task. Use the earlier ones to do better."
-    reply_in_tags: str = "On each turn, think briefly, then give your move as <action>move</action>."
+    reply_in_tags: str = (
+        "On each turn, work out where you stand and what each move would lead to. "
+        "End with your move inside <action></action> tags."
+    )
     reply_with_move: str = "On each turn, reply with your move alone."
     reason_first: str = (
         "On each turn, first work out step by step what to play. Then I will ask for your move."
     )
+    each_turn: str = "First reason step by step."
+    example: str = "Then give your move, written like <action>{action}</action>."
     ask_for_move: str = "Now reply with your move alone."
     heading: str = "Round {number}:"
     no_action: str = "(no action)"
-    no_action_found: str = "No move found. Give it as <action>move</action>."
+    no_action_found: str = "No move found. Put it inside <action></action> tags."
     out_of_turns: str = "Out of turns."
     outcome: str = "{result} {reward}"
     won: str = "Won"
     lost: str = "Lost"
     no_win: str = "No win"
     reflect_in_tags: str = (
-        "What did this round teach you, and what will you do in the next? "
-        "Put a short note to yourself in <remark></remark> tags."
+        "Go back over this round step by step. What did it reveal, and where did your play go wrong? "
+        "Then make a new plan for the next round. Put that plan, with the facts that it rests on, "
+        "inside <remark></remark> tags: you will be shown nothing else of this reply."
     )
-    reflect: str = "Write a short note on what this round taught you, and what you will do in the next."
+    reflect: str = "What did this round reveal, and what went wrong? Note that, with a new plan for the next."
     note: str = "Note: {note}"
+
+    def example_of(self, action: str) -> str:
+        return _filled(self.example, action=action)
 
     def heading_of(self, episode: int) -> str:
         return _filled(self.heading, number=str(episode + 1))
@@ -48,9 +58,21 @@ class Prompts(NamedTuple):
         return _filled(self.note, note=remark) if remark else ""
 
 
-def reworded(texts: Mapping[str, str]) -> Prompts:
+_UP_TO_REVISION_2 = Prompts(
+    reply_in_tags="On each turn, think briefly, then give your move as <action>move</action>.",
+    each_turn="",
+    example="",
+    no_action_found="No move found. Give it as <action>move</action>.",
+    reflect_in_tags="What did this round teach you, and what will you do in the next? "
+    "Put a short note to yourself in <remark></remark> tags.",
+    reflect="Write a short note on what this round taught you, and what you will do in the next.",
+)
+
+
+def reworded(texts: Mapping[str, str], revision: int = REVISION) -> Prompts:
     ours = Prompts()._asdict()
-    all_known = set(_PLACEHOLDER.findall(" ".join(ours.values())))
+    base = Prompts() if revision > 2 else _UP_TO_REVISION_2
+    all_known = set(_PLACEHOLDER.findall(" ".join(base)))
     for name, text in texts.items():
         if name not in ours:
             raise unknown_name("prompt", name, ours)
@@ -60,7 +82,7 @@ def reworded(texts: Mapping[str, str]) -> Prompts:
             raise UsageError(f"the prompt {name} has no {{{wrong[0]}}}: it takes {takes}")
     if "{note}" not in texts.get("note", "{note}"):
         raise UsageError("the prompt note needs {note}, or the model would never see what it wrote")
-    return Prompts(**texts)
+    return base._replace(**texts)
 
 
 def tagged_action(action: str) -> str:
@@ -71,9 +93,14 @@ def tagged_remark(remark: str) -> str:
     return f"<remark>{remark}</remark>"
 
 
-def all_text(prompts: Prompts, reasons: bool) -> list[str]:
-    """A sample of the words that a run may say, for tiny's vocabulary. A stored run needs the same again."""
+def all_text(texts: Mapping[str, str], revision: int, reasons: bool, writes: bool) -> list[str]:
+    """A sample of the words that a run may say, for tiny's vocabulary. A stored run needs the same again.
+
+    Revision 3's new words are all about free text. A run that `writes` none goes without them.
+    """
+    prompts = reworded(texts, revision if writes else min(revision, 2))
     return [
+        *filter(None, (prompts.each_turn, prompts.example_of(""))),
         *(prompts.rounds, prompts.no_action, prompts.no_action_found, prompts.out_of_turns, PLAIN_CUE),
         *(prompts.note_of("."), tagged_action("move"), prompts.reply_in_tags),
         *(prompts.reflect_in_tags, prompts.reflect),

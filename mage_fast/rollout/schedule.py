@@ -36,7 +36,7 @@ class Schedule:
 
     @cached_property
     def prompts(self) -> Prompts:
-        return reworded(self.settings.prompts)
+        return reworded(self.settings.prompts, self.settings.revision)
 
     def trial(self, task: Task, group: int, seed: int) -> Asking[Trial]:
         """Raises `EnvFailure` if its environment fails."""
@@ -119,20 +119,23 @@ class Player:
             raise EnvFailure("the environment ended an episode before its first turn")
         context = context.add(step.text, new_paragraph=self._schedule.memory.is_empty)
         for _ in range(self._settings.max_turns):
-            asked = yield from self._ask.for_action(context.add(step.hint), step)
+            shown = context.add(step.hint).add(self._request(step))
+            if self._settings.keep_reasoning and not step.hint:  # so the reply stays where it was drawn
+                context = shown
+            asked = yield from self._ask.for_action(shown, step)
             if asked is None:
                 return self._cut_short(rows, overflowed=True), context
             answer, action = asked
             anchor = step.text if step.anchor is None else str(step.anchor)
             if action is None:  # the turn is used, and the state stays
                 text, cost = self._prompts.no_action_found, self._schedule.env.no_action_reward
-                step = replace(step, text=text, reward=cost, valid=False, anchor=anchor)
+                step = replace(step, text=text, reward=cost, valid=False, anchor=anchor, well_formed=False)
             else:
                 step = self._heard((yield from self._env.call("step", action)))
             outcome = {"action": action, "observation": step.text, "reward": float(step.reward)}
-            rows.append(
-                self._row(answer, bool(step.valid), kind="play", episode=number, anchor=anchor, **outcome)
-            )
+            place = {"kind": "play", "episode": number, "anchor": anchor}
+            is_excused = step.well_formed and self._settings.revision > 2
+            rows.append(self._row(answer, bool(step.valid), is_excused, **place, **outcome))
             if answer.stop_reason is StopReason.CONTEXT:
                 return self._cut_short(rows, overflowed=True), context
 
@@ -145,6 +148,14 @@ class Player:
             episode = self._cut_short(rows, overflowed=False, success=bool(step.success))
             context = context.add(self._prompts.out_of_turns)
         return episode, context.add(self._outcome(episode))
+
+    def _request(self, step: Step) -> str:
+        """Its example is the first action by the alphabet, since the list's own order may tell something."""
+        if not self._settings.samples_free_text:
+            return ""
+        may_show = self._settings.actions == "text" and not self._schedule.env.choice_caveat
+        example = self._prompts.example_of(min(step.legal_actions)) if may_show and step.legal_actions else ""
+        return " ".join(filter(None, (self._prompts.each_turn, example)))
 
     def _outcome(self, episode: Episode) -> str:
         return (
@@ -175,8 +186,8 @@ class Player:
         rows.append(self._row(answer, remark is not None, action=None, **place))
         return None if answer.stop_reason is StopReason.CONTEXT else (remark or "")[:MAX_REMARK_CHARACTERS]
 
-    def _row(self, answer: Answer, valid: bool, **outcome: Any) -> Row:
-        cost = self._penalty(answer.reply.ids, answer.reply.allowed, valid)
+    def _row(self, answer: Answer, valid: bool, is_excused: bool = False, **outcome: Any) -> Row:
+        cost = self._penalty(answer.reply.ids, answer.reply.allowed, valid or is_excused)
         return answer.as_row(valid=valid, penalty=cost, **outcome)
 
     def _penalty(self, ids: Tokens, allowed: tuple[Tokens, ...] | None, valid: bool) -> float:

@@ -25,12 +25,13 @@ from mage_fast.model.loading import LoadedModel, ModelSource, find_model, load_m
 from mage_fast.rollout import prompts
 from mage_fast.rollout.formats import chat_format
 from mage_fast.rollout.groups import Rollout
+from mage_fast.rollout.memory import NO_MEMORY
 from mage_fast.rollout.schedule import Schedule
 from mage_fast.run.fitting import fit_into_memory, following
 from mage_fast.run.plan import Plan
 from mage_fast.run.process import allocating_for
 from mage_fast.sampler.batching import Sampler, start_sampler
-from mage_fast.settings.config import flag
+from mage_fast.settings.config import REFLECTING_MEMORIES, flag
 from mage_fast.settings.conflicts import check_model_use
 from mage_fast.settings.defaults import MAX_CONTEXT_TOKENS, follow_model
 from mage_fast.settings.resolved import RolloutSettings, Settings, part_of
@@ -56,8 +57,9 @@ def resolve(plan: Plan, warn: Callable[[str], None]) -> tuple[Settings, ModelSou
     """Completes the plan's draft. It reads the model's config and tokenizer, but no weights."""
     said = (text for conversation in plan.conversations for text in conversation.texts())
     config = plan.draft.config
-    wording = prompts.reworded(config.prompts)
-    ours = prompts.all_text(wording, reasons=config.reasoning_tokens > 0)
+    wording, reasons = prompts.reworded(config.prompts, config.revision), config.reasoning_tokens > 0
+    writes = reasons or config.actions == "text" or config.memory in REFLECTING_MEMORIES
+    ours = prompts.all_text(config.prompts, config.revision, reasons, writes)
     texts = chain(ours, sample_text(plan.env, FailureLog(warn)), said)
     source = find_model(config.model, plan.checkpoint.tokenizer if plan.checkpoint else texts)
     if plan.checkpoint:  # what the model has learned is no longer what its files say
@@ -66,7 +68,7 @@ def resolve(plan: Plan, warn: Callable[[str], None]) -> tuple[Settings, ModelSou
         source = replace(source, facts=facts, declared_dtype=torch.float32)
     follow_model(plan.draft, plan.method, plan.env, source.facts)
     settings = part_of(Settings, vars(plan.draft.config))
-    check_model_use(settings, source.facts)
+    check_model_use(settings, source.facts, plan.method.imitates)
 
     imitates = plan.method.imitates or source.facts.has_imitated
     chat = chat_format(source.tokenizer, source.stop_ids, settings.rollout, imitates, source.embeddings)
@@ -86,7 +88,12 @@ def resolve(plan: Plan, warn: Callable[[str], None]) -> tuple[Settings, ModelSou
             "this chat template opens a thinking block: "
             "use --actions text, --reasoning-tokens or --prompt-format plain"
         )
-    return settings, source, Schedule(plan.env, chat, plan.memory, settings.rollout)
+    is_single = config.episodes == config.eval_episodes == 1 and config.revision > 2  # so none is announced
+    return (
+        settings,
+        source,
+        Schedule(plan.env, chat, NO_MEMORY if is_single else plan.memory, settings.rollout),
+    )
 
 
 def assemble(plan: Plan, device: torch.device, warn: Callable[[str], None], stack: ExitStack) -> Assembly:

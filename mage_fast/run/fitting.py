@@ -17,6 +17,7 @@ from mage_fast.memory.wording import refusal
 from mage_fast.model.loading import ModelSource, weightless_model
 from mage_fast.rollout.engine import MAX_LIVE_TRIALS
 from mage_fast.run.plan import Plan
+from mage_fast.settings.config import flag
 from mage_fast.settings.resolved import Settings, UpdatePlan
 from mage_kernels.selection import serves, why_absent
 from mage_kernels.self_check import Workload
@@ -101,10 +102,11 @@ def _job(plan: Plan, settings: Settings, source: ModelSource, on: Workload) -> J
         on.dtype.itemsize,
         settings.rollout.max_context_tokens,
         trials=MAX_LIVE_TRIALS if plan.method.imitates else min(-(-trials // ranks.count()), MAX_LIVE_TRIALS),
-        writes_freely=bool(plan.conversations) or settings.rollout.samples_free_text or plan.memory.reflects,
+        writes_freely=plan.writes_freely(settings.rollout),
         trains=plan.trains,
         lora_rank=update.lora_rank,
-        has_kl=bool(update.kl_coef),
+        has_kl=update.has_kl,
+        without_kl=" ".join(f"{flag(name)} 0" for name in ("kl_coef", "prose_kl") if getattr(update, name)),
         second_model=plan.method.second_model,
         keeps_undo_copy=plan.needs_undo_copy,
         ranks=ranks.count(),

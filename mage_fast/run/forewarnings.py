@@ -18,10 +18,9 @@ def forewarn(plan: Plan, assembly: Assembly) -> Iterator[str]:
     settings, chat = assembly.settings, assembly.rollout.schedule.chat
     if plan.conversations and (settings.evaluation.eval_trials or settings.env.env != Config.env):
         yield from _expert_against_env(plan, assembly)
-    writes_freely = plan.conversations or settings.rollout.samples_free_text or plan.memory.reflects
     if (
         settings.model.lora_rank
-        and writes_freely
+        and plan.writes_freely(settings.rollout)
         and (alike := _rows_like(assembly.model.policy, chat.terminator))
     ):
         yield (

@@ -25,6 +25,7 @@ from mage_fast.settings.conflicts import check_env_use, check_method_use, unused
 from mage_fast.settings.defaults import Draft, choose_actions, follow_env, follow_method
 from mage_fast.settings.files import ConfigFile
 from mage_fast.settings.layers import layer_settings, layer_training
+from mage_fast.settings.resolved import RolloutSettings
 from mage_fast.settings.resuming import MAY_CHANGE, resumed_settings
 from mage_fast.store.folder import (
     CHECKPOINTS_FOLDER,
@@ -77,6 +78,9 @@ class Plan:
     resumes: bool = False
     trains: bool = True
     checkpoint: StoredWeights | None = None
+
+    def writes_freely(self, rollout: RolloutSettings) -> bool:
+        return bool(self.conversations) or rollout.samples_free_text or self.memory.reflects
 
     @property
     def needs_undo_copy(self) -> bool:
@@ -147,7 +151,7 @@ def make_plan(draft: Draft, chosen: Iterable[str] = ()) -> Plan:
     advantage = load_hook("--advantage", config.advantage) if config.advantage else None
     loss = load_hook("--loss", config.loss) if config.loss else None
     memory = memory_named(str(config.memory))
-    reworded(config.prompts)  # refuses a wrong name or placeholder
+    reworded(config.prompts, config.revision)  # refuses a wrong name or placeholder
     env, opening = _open_env(draft, method)
     conversations = (
         [] if config.expert == ENV_EXPERT else read_conversations(Path(config.expert), config.revision)

@@ -55,7 +55,8 @@ class _Sequence:
     def finish(self, stop_ids: frozenset[int]) -> Reply | None:
         """Closes the request if its reply is whole, and returns that."""
         if self.choices is None:
-            complete = bool(self.logprobs) and self.tokens[-1] in stop_ids
+            last = self.tokens[-1] if self.logprobs else None
+            complete = last in stop_ids or last in self.request.stop_ids
         else:
             complete = not self.choices.allowed
         if not complete and len(self.logprobs) < self.request.max_tokens:

@@ -12,7 +12,7 @@ from mage_fast.settings.rewording import read_rewording
 from mage_fast.settings.values import convert
 
 FORMAT = 1  # of config.json and the run folder around it
-REVISION = 2  # of our prompts, parsing and games. docs/settings.md says what each has changed
+REVISION = 3  # of our prompts, parsing and games. docs/settings.md says what each has changed
 ENV_EXPERT = "env"
 MEMORIES = ("history", "reflection", "both", "none")
 REFLECTING_MEMORIES = ("reflection", "both")
@@ -63,7 +63,7 @@ class Config:
     group_size: int | None = _setting(None, "trials per task, or StepAgent's samples per step", 2, 2**12)
     mix_opponents: bool = _setting(False, "draw an opponent for each trial, not one for its group")
     iterations: int | None = _setting(None, "length of the run", 0, 10**9)
-    updates_per_iteration: int | None = _setting(1, "optimiser steps per iteration, each on whole groups", 1)
+    updates_per_iteration: int | None = _setting(1, "optimiser steps per iteration", 1, 2**18)
     warmup_iterations: int | None = _setting(None, "first iterations, which even out the choices", 0)
     round_iterations: int = _setting(10, "iterations that stepagent-implicit keeps one reference for", 1)
 
@@ -125,6 +125,7 @@ class Config:
     exploration: float | None = _setting(None, "entropy bonus, in deviations of the rewards", 0)
     tree_baseline: bool | None = _setting(None, "also compare tokens drawn after the same context")
     optimiser: OptimiserName | None = _setting(None, "for the layers' matrices; the rest take AdamW")
+    prose_kl: float | None = _setting(None, "KL from the initial model on notes and reasoning alone", 0)
 
 
 SETTINGS = {setting.name: setting for setting in fields(Config)}

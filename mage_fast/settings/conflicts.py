@@ -19,7 +19,7 @@ def check_method_use(config: Config, method: MethodFacts) -> None:
     algo = f"--algo {config.algo}"
     if config.expert != ENV_EXPERT and not method.imitates:
         raise UsageError(f"{algo} uses no --expert: choose one that imitates, such as sft")
-    for name in ("warmup_iterations", "mix_opponents", "exploration", "tree_baseline"):
+    for name in ("warmup_iterations", "mix_opponents", "exploration", "tree_baseline", "prose_kl"):
         if method.imitates and getattr(config, name):
             raise UsageError(f"{flag(name)} is for learning from rewards, not for {algo}")
     if config.advantage and "advantage" not in method.reads:
@@ -59,6 +59,8 @@ def unused_settings(config: Config, method: MethodFacts) -> dict[str, str]:
         unused["memory"] = "on training with --episodes 1"
     if config.reasoning_tokens and config.memory not in REFLECTING_MEMORIES and config.expert == ENV_EXPERT:
         unused["max_reply_tokens"] = "on the reasoning, whose limit is --reasoning-tokens"
+    if not config.reasoning_tokens and config.memory not in REFLECTING_MEMORIES:
+        unused["prose_kl"] = "without reflections or --reasoning-tokens"
     if not config.env_workers:
         unused["env_timeout"] = "without --env-workers"
     return unused
@@ -84,6 +86,8 @@ def check_env_use(config: Config, method: MethodFacts, env: EnvFacts, lists_acti
         raise UsageError(f"--reasoning-tokens needs --actions choice, as {reason}: set it to 0")
     if config.actions == "text" and config.warmup_iterations:
         raise UsageError("--warmup-iterations needs --actions choice")
+    if config.actions == "text" and config.prose_kl:
+        raise UsageError("--prose-kl needs --actions choice: set it to 0, and for text use --kl-coef")
     if config.mix_opponents and len(env.population) < 2:
         raise UsageError(f"--mix-opponents needs several opponents, and this run has {len(env.population)}")
     if method.imitates and config.expert == ENV_EXPERT:
@@ -103,7 +107,7 @@ def _check_env_expert(config: Config, env: EnvFacts) -> None:
         raise UsageError(f"the expert of {config.env} gives no reasoning to imitate: use {remedy}")
 
 
-def check_model_use(settings: Settings, model: ModelFacts) -> None:
+def check_model_use(settings: Settings, model: ModelFacts, imitates: bool) -> None:
     name, rollout = settings.model.model, settings.rollout
     tasks, steps = settings.algorithm.tasks, settings.algorithm.update.updates_per_iteration
     if rollout.prompt_format == "chat" and not model.has_chat_template:
@@ -117,8 +121,12 @@ def check_model_use(settings: Settings, model: ModelFacts) -> None:
         )
     if (trials := tasks.groups * tasks.group_size) > MAX_TRIALS:
         raise UsageError(f"--groups times --group-size can be at most {MAX_TRIALS:,}, and is {trials:,}")
-    if steps > tasks.groups:
+    if steps > tasks.groups and (imitates or steps % tasks.groups):
+        unless = (
+            "when imitating"
+            if imitates
+            else "unless it is a multiple: a step takes whole groups, or a part of one"
+        )
         raise UsageError(
-            f"--updates-per-iteration ({steps}) cannot exceed --groups ({tasks.groups}): "
-            "each step takes whole groups"
+            f"--updates-per-iteration ({steps}) cannot exceed --groups ({tasks.groups}) {unless}"
         )

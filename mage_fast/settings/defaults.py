@@ -1,5 +1,6 @@
 """Fills in what the user left out, to suit the method, the environment and the model, and notes why."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from datetime import date
 from typing import Any
@@ -10,11 +11,12 @@ from mage_fast.settings.facts import EnvFacts, MethodFacts, ModelFacts
 
 MAX_CONTEXT_TOKENS = 32768
 TEXT_ENTROPY_COEF = 0.001
-_LORA_RATE_FACTOR = 10  # adapters start at zero, and need larger steps
+_LORA_RATE_FACTORS = {"adamw": 10, "muon": 37.5}  # adapters start at zero, and need larger steps
 _SMALL_WIDTH = 1024  # narrower models are the ones that people run on a CPU
 _SHORT_GAME_TURNS = 6
+_PAPERS_STEPS, _MOST_STEPS_ON_A_GROUP = 32, 4  # the authors take 32 to 38 an iteration, on 8 or 16 groups
 
-# These were tuned on choices with no free text. docs/results.md has the games, and learning.md why.
+# These were tuned on choices. docs/results.md has the games, and learning.md why.
 _TINY = {"iterations": 400, "decay_iterations": 400, "lr": 2.5e-3, "weight_decay": 0.0}
 _TINY_ON_A_SHORT_GAME = {"groups": 36, "eval_trials": 4032}
 _SMALL_ON_A_SHORT_GAME = {
@@ -27,6 +29,18 @@ _SMALL_ON_A_SHORT_GAME = {
     "micro_batch_tokens": 1024,  # its paths are short, so little is repeated, and it then fits a laptop
 }
 
+_ADAPTERS_WITH_PROSE = _SMALL_ON_A_SHORT_GAME | {
+    "groups": 36,
+    "iterations": 120,
+    "decay_iterations": 120,
+    "warmup_iterations": 3,
+    "lr": 3.2e-5,
+    "micro_batch_tokens": 2048,
+    "eval_trials": 1008,
+    "prose_kl": 0.2,
+}
+_WITH_ONE_MOVE = {"iterations": 30, "decay_iterations": 30}
+
 # Each setting that the rules below read, and the defaults that it can move. None stands for all.
 FOLLOWERS: dict[str, set[str] | None] = {
     **dict.fromkeys(("model", "env", "env_option", "algo", "expert", "actions", "lora_rank")),
@@ -34,8 +48,9 @@ FOLLOWERS: dict[str, set[str] | None] = {
     "episodes": {"memory", "group_size", "eval_episodes"},
     "prompt_format": {"thinking"},
     "groups": {"updates_per_iteration"},
-    "entropy_coef": {"exploration", "tree_baseline", "optimiser"},
-    "exploration": {"entropy_coef", "tree_baseline", "optimiser"},
+    "entropy_coef": {"exploration", "tree_baseline", "optimiser", "lr"},
+    "exploration": {"entropy_coef", "tree_baseline", "optimiser", "lr"},
+    "optimiser": {"lr"},
 }
 
 
@@ -110,15 +125,15 @@ def follow_model(draft: Draft, method: MethodFacts, env: EnvFacts, model: ModelF
     if model.trained_with:  # a warm-up, or another format, would undo what the model has learned
         kept_format = model.trained_with["prompt_format"]
         draft.offer("to keep the model's earlier training", warmup_iterations=0, prompt_format=kept_format)
-    writes_prose = given.reasoning_tokens or given.memory in REFLECTING_MEMORIES
-    if given.actions == "choice" and not (writes_prose or method.imitates or model.trained_with):
+    if given.actions == "choice" and not (method.imitates or model.trained_with):
         _follow_tuning(draft, env, model, is_small)
     _follow_entropy(draft, 0.1)
     _follow_size(draft, method, model, is_small)
     if given.lora_rank and given.lr is None and not model.is_tiny:
         assert draft.config.lr is not None
-        draft.config = replace(draft.config, lr=float(f"{_LORA_RATE_FACTOR * draft.config.lr:g}"))
-        draft.reasons["lr"] = f"{_LORA_RATE_FACTOR} times the usual rate, for --lora-rank"
+        factor = _LORA_RATE_FACTORS[str(draft.config.optimiser)]
+        draft.config = replace(draft.config, lr=float(f"{factor * draft.config.lr:g}"))
+        draft.reasons["lr"] = f"{factor:g} times the usual rate, for --lora-rank"
 
     draft.offer("general defaults", log_trials=Config.log_trials)
     if model.tells_date and draft.config.prompt_format == "chat" and not given.date:
@@ -128,21 +143,42 @@ def follow_model(draft: Draft, method: MethodFacts, env: EnvFacts, model: ModelF
     # Only a preset leaves these two open.
     can_think = draft.config.prompt_format == "chat"
     draft.offer("the preset thinks wherever there is a chat template", thinking=can_think)
-    draft.offer("the preset takes a step for each group", updates_per_iteration=draft.config.groups)
+    groups = draft.config.groups or 1
+    parts = 1 if method.imitates else min(max(_PAPERS_STEPS // groups, 1), _MOST_STEPS_ON_A_GROUP)
+    draft.offer("the preset takes one or more steps on each group", updates_per_iteration=groups * parts)
 
 
 def _follow_tuning(draft: Draft, env: EnvFacts, model: ModelFacts, is_small: bool) -> None:
-    is_short = env.max_turns <= _SHORT_GAME_TURNS and not env.default_workers
-    if model.is_tiny:
+    config, is_quick = draft.config, not env.default_workers
+    is_short = is_quick and env.max_turns <= _SHORT_GAME_TURNS
+    if config.reasoning_tokens or config.memory in REFLECTING_MEMORIES:
+        may_be_short = is_quick and env.max_turns <= EnvFacts.max_turns  # also if it leaves its limit unsaid
+        if is_small and may_be_short and config.lora_rank and not model.is_tiny:
+            draft.offer("for a game of one move", **_WITH_ONE_MOVE if env.max_turns == 1 else {})
+            _follow_small(draft, env, "for adapters that write prose", _ADAPTERS_WITH_PROSE, 0.35)
+    elif model.is_tiny:
         draft.offer("tuned for tiny", **_TINY, **(_TINY_ON_A_SHORT_GAME if is_short else {}))
-        if draft.config.entropy_coef is None or draft.config.exploration:
-            draft.offer("tuned for tiny", tree_baseline=True, optimiser="muon")
+        _depart_from_papers(draft, "tuned for tiny")
         _follow_entropy(draft, 0.4)
     elif is_small and is_short:
-        draft.offer("for a small model on a short game", **_SMALL_ON_A_SHORT_GAME)
-        if env.is_terse:  # a chat template's markup would be most of each turn
-            draft.offer("for so terse a game", prompt_format="plain", eval_trials=2016)
-        _follow_entropy(draft, 0.3)
+        draft.offer("for so terse a game", **{"eval_trials": 2016} if env.is_terse else {})
+        _follow_small(draft, env, "for a small model on a short game", _SMALL_ON_A_SHORT_GAME, 0.3)
+
+
+def _follow_small(
+    draft: Draft, env: EnvFacts, reason: str, tuned: Mapping[str, Any], exploration: float
+) -> None:
+    draft.offer(reason, **tuned)
+    if env.is_terse:  # a chat template's markup would be most of each turn
+        draft.offer("for so terse a game", prompt_format="plain")
+    if draft.config.lora_rank:  # on whole matrices, Muon's step would take a CPU longer than the update
+        _depart_from_papers(draft, "for adapters")
+    _follow_entropy(draft, exploration)
+
+
+def _depart_from_papers(draft: Draft, reason: str) -> None:
+    if draft.config.entropy_coef is None or draft.config.exploration:
+        draft.offer(reason, tree_baseline=True, optimiser="muon")
 
 
 def _follow_entropy(draft: Draft, exploration: float) -> None:
@@ -187,4 +223,5 @@ def _follow_size(draft: Draft, method: MethodFacts, model: ModelFacts, is_small:
         save_every=10,
         tree_baseline=False,
         optimiser="adamw",
+        prose_kl=0.0,
     )

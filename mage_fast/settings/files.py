@@ -30,6 +30,7 @@ _BEFORE_THEY_EXISTED = {
     "exploration": 0.0,
     "tree_baseline": False,
     "optimiser": "adamw",
+    "prose_kl": 0.0,
 }
 
 

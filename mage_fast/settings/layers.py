@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from mage_fast.base.secrets import without_secrets
@@ -39,6 +40,7 @@ def layer_training(
     for_file = _FOR_AN_EXPERTS_FILE if has_only_a_file else {}
 
     config = layer_settings(dict.fromkeys({*outdated, "log_trials"}), preset, for_file, stored, flags)
+    config = replace(config, prompts=preset.get("prompts", {}) | config.prompts)
     reasons = {name: "for an expert's file with no --env" for name in for_file if name not in stored | flags}
     if config.kl_coef != given.get("kl_coef", config.kl_coef):  # the other unsuited values are chosen later
         reasons["kl_coef"] = f"for --algo {algo}"
@@ -93,7 +95,9 @@ def _as_revision_1_read(value: Any) -> Any:
 
 def _suited_to(method: MethodFacts, layer: Given) -> Given:
     """Less what it set for meta-RL, or for learning from rewards, if the method does not do that."""
-    unsuited = {"kl_coef", "entropy_coef", "exploration", "tree_baseline"} if method.imitates else set()
+    unsuited = (
+        {"kl_coef", "entropy_coef", "exploration", "tree_baseline", "prose_kl"} if method.imitates else set()
+    )
     if not method.across_episodes:
         unsuited |= {"episode_gamma", "memory"} if layer.get("memory") in MEMORIES else {"episode_gamma"}
     return {name: value for name, value in layer.items() if name not in unsuited}

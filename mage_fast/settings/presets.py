@@ -11,18 +11,47 @@ _PAPERS = {
     "memory": "reflection",
     "stop_on_success": True,
     "groups": 16,
-    "updates_per_iteration": None,  # one step per group, however many there are
+    "updates_per_iteration": None,  # it follows the groups
     "eval_trials": 128,
 }
 _MAGE = _PAPERS | {"algo": "mage", "thinking": None}  # on, wherever the run can think
 _MAGE_GAME = _MAGE | {"iterations": 150, "length_penalty": 2.0, "kl_coef": 0.1}
 _LAMER = _PAPERS | {"algo": "lamer", "iterations": 300, "max_reply_tokens": 1024}
 _WEBSHOP = {"env": "webshop", "groups": 8, "iterations": 150, "max_reply_tokens": 1024}
-_ALFWORLD = _WEBSHOP | {"env": "alfworld", "max_turns": 10}
+_ALFWORLD = _WEBSHOP | {"env": "alfworld", "max_turns": 10, "eval_episodes": 10}
+
+_SMOL = {"model": "HuggingFaceTB/SmolLM2-135M-Instruct"}
+# Asked for a note, so small a model writes prose that says nothing of the round. No reward can then tell a
+# good note from a bad one. With these examples, which are of no real game, it often quotes what it saw.
+_QUOTING = """You play several rounds. After each, note what you were told, as in these other games:
+Round 2: Which box? > left It holds a coin.
+Quote > It holds a coin.
+Round 3: The dog is asleep. Your move? > hide All is quiet.
+Quote > The dog is asleep.
+Round 4: Dig where? > here You dig all day. The gold is deeper.
+Quote > The gold is deeper.
+Round 5: Your guess? > 4 Too low.
+Quote > Too low.
+Round 6: Score 2, your turn > RUN He stops you at 9.
+Quote > He stops you at 9.
+Round 7: Ask whom? > Ann She points north.
+Quote > She points north."""
 
 PRESETS: dict[str, dict[str, Any]] = {
     "tiny-kuhn": {},
-    "smol-kuhn": {"model": "HuggingFaceTB/SmolLM2-135M-Instruct"},
+    "smol-kuhn": _SMOL,
+    "smol-notes": {
+        **_SMOL,
+        "env": "password",
+        "episodes": 2,
+        "memory": "reflection",
+        "show_outcome": False,  # so the note is all that it remembers
+        "prompt_format": "plain",
+        "prompts": {"rounds": _QUOTING, "reflect": "Quote"},
+        "max_reply_tokens": 12,
+        "temperature": 0.6,  # most notes then repeat another's, and cost nothing in the tree
+        "lora_rank": 16,
+    },
     "mage-kuhn": {
         **_MAGE_GAME,
         "env": "kuhn",

@@ -86,11 +86,16 @@ class UpdateSettings:
     tree_baseline: bool
     optimiser: OptimiserName
     kl_coef: float
+    prose_kl: float
     lora_rank: int
     micro_batch_tokens: int
     gradient_checkpointing: bool
     seed: int
     plan: UpdatePlan = UpdatePlan()
+
+    @property
+    def has_kl(self) -> bool:
+        return bool(self.kl_coef or self.prose_kl)
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import math
 import random
+from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
@@ -60,8 +61,8 @@ class Learner:
         self._prose_entropy_coef = prose_entropy_coef
         fuse_steps(policy.decoder, policy.kernels)
         self._reference_model = None
-        if settings.kl_coef and not settings.lora_rank:
-            with memory_for("the KL's reference model", "set --kl-coef 0, or --lora-rank"):
+        if settings.has_kl and not settings.lora_rank:
+            with memory_for("the KL's reference model", "set --kl-coef and --prose-kl to 0, or --lora-rank"):
                 self._reference_model = policy.twin(is_trained=False)
         with memory_for("the optimiser's state", _LOWER_THE_BUDGET):
             self.optimiser = Optimiser(policy, settings)
@@ -166,7 +167,12 @@ class Learner:
     def _objectives(self, batch: MicroBatch, iteration: int, unit: float) -> list[Objective]:
         settings = self._settings
         ref_logps: Sequence[Tensor | None] = [None] * len(batch.entries)
-        if settings.kl_coef:
+        # Beside choices, all free text is prose.
+        kl_coefs = [
+            settings.kl_coef / unit + settings.prose_kl * (part.columns is None)
+            for part in batch.tree.predictions
+        ]
+        if any(kl_coefs):
             with torch.no_grad(), adapters_off(self._policy.decoder):
                 ref_logps = (self._reference_model or self._policy).logprobs(batch.tree, settings.temperature)
         for_turns = (settings.entropy_coef / unit + settings.exploration) * decay(settings, iteration)
@@ -176,11 +182,11 @@ class Learner:
                 entries.advantage,
                 torch.where(entries.is_prose, for_prose, for_turns),
                 entries.old_logp if self._loss == "clipped" else None,
-                ref_logp,
-                settings.kl_coef / unit,
+                ref_logp if kl_coef else None,
+                kl_coef,
                 (1 - settings.clip_low, 1 + settings.clip_high),
             )
-            for entries, ref_logp in zip(batch.entries, ref_logps, strict=True)
+            for entries, ref_logp, kl_coef in zip(batch.entries, ref_logps, kl_coefs, strict=True)
         ]
 
     def tensors(self, prefix: str, stored: Collection[str]) -> dict[str, Tensor]:
@@ -195,14 +201,17 @@ class Learner:
         return (less_tree_baseline(rows, weights) if self._settings.tree_baseline else weights) / unit
 
     def _split_by_groups(self, rows: Sequence[CreditedRow], iteration: int) -> list[list[CreditedRow]]:
-        """Whole groups, so that their prefixes stay shared."""
+        """Whole groups, so that their prefixes stay shared. With more steps, each is cut evenly."""
         settings = self._settings
-        places = random.Random(derive_seed(settings.seed, "steps", iteration)).sample(
-            range(settings.groups), settings.groups
-        )
+        parts = max(settings.updates_per_iteration // settings.groups, 1)
+        shuffler = random.Random(derive_seed(settings.seed, "steps", iteration))
+        places = shuffler.sample(range(settings.groups * parts), settings.groups * parts)
+        sizes, seen = Counter(credited.group for credited in rows), Counter[int]()
         steps: list[list[CreditedRow]] = [[] for _ in range(settings.updates_per_iteration)]
         for credited in rows:
-            steps[places[credited.group] % len(steps)].append(credited)
+            part = seen[credited.group] * parts // sizes[credited.group]
+            seen[credited.group] += 1
+            steps[places[credited.group * parts + part] % len(steps)].append(credited)
         return steps
 
 

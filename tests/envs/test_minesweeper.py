@@ -6,6 +6,7 @@ from itertools import product
 import numpy as np
 import pytest
 
+from mage_fast.envs.grid import numbered
 from mage_fast.envs.minesweeper import MineSweeper
 
 SETTINGS = [(6, 3), (6, 5), (10, 12), (3, 7), *product((3, 4), (1, 2, 3))]
@@ -53,7 +54,7 @@ def test_a_task_starts_with_one_safe_reveal_and_is_not_yet_won(size, mine_count,
     for seed in range(15):
         step, mines = env.reset(seed, split), find_mines(env)
         opened = open_cells(step)
-        assert step.text == f"Board:\n{step.anchor}"
+        assert step.text == f"Board:\n{numbered(step.anchor)}"
         assert set(read(step.anchor)) == cells
         assert len(mines) == mine_count
         assert opened < cells - mines
@@ -76,7 +77,7 @@ def test_every_reveal_follows_the_rules():
             after = before | ({cell} if cell in mines else cascade(cell, mines, cells))
             shown = {cell: "*" if cell in mines else str(len(touching(cell, mines))) for cell in after}
             assert read(step.anchor) == dict.fromkeys(cells, "?") | shown
-            assert step.text.endswith(step.anchor)
+            assert step.text.endswith(numbered(step.anchor))
             lost, won = cell in mines, after == cells - mines
             assert step.reward == (-0.1 if lost else 10 if won else 2 if len(after - before) > 1 else 0.5)
             assert (step.done, step.success, step.valid) == (lost or won, won, True)

@@ -5,6 +5,7 @@ from collections import Counter, deque
 import numpy as np
 import pytest
 
+from mage_fast.envs.grid import numbered
 from mage_fast.envs.sokoban import Sokoban, draw_level
 
 OFFSETS = {"up": (-1, 0), "down": (1, 0), "left": (0, -1), "right": (0, 1)}
@@ -82,7 +83,7 @@ def test_every_move_follows_the_rules():
             placed = len(new_boxes & targets) - len(boxes & targets)
             assert step.reward == (10.9 if solved else {-1: -1.1, 0: -0.1, 1: 0.9}[placed])
             assert (step.done, step.success, step.valid) == (solved or stuck, solved, True)
-            assert step.text.endswith(step.anchor)
+            assert step.text.endswith(numbered(step.anchor))
             seen.update(solved=solved, stuck=stuck, off_target=placed < 0, blocked=new_player == player)
     assert min(seen.values()) >= 5
 
@@ -140,7 +141,7 @@ def test_a_board_is_a_walled_room_with_inner_walls(size):
     border = {(row, column) for row in range(size) for column in range(size) if {row, column} & {0, size - 1}}
     for seed in range(30):
         step = Sokoban(size=size).reset(seed, "train")
-        assert step.text == f"Board:\n{step.anchor}"
+        assert step.text == f"Board:\n{numbered(step.anchor)}"
         assert [len(line) for line in step.anchor.splitlines()] == [2 * size - 1] * size
         assert cells(step.anchor, "#") > border
         assert [len(cells(step.anchor, symbols)) for symbols in ("B", "T+", "*")] == [2, 2, 0]

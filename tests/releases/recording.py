@@ -122,9 +122,12 @@ def arithmetic():
 
 
 def outcomes():
-    found = {}
+    from mage_fast.settings import config
+
+    # These runs come to the same in revisions 1 and 2. 96aea9f has no such flag.
+    found, wording = {}, "--revision 2" if hasattr(config, "REVISION") else ""
     for name, flags in SHORT_RUNS.items():
-        train(f"{SIZES} {flags} {DEFAULTS_THEN.get(name, '')} --log-trials -1 --out short/{name}")
+        train(f"{SIZES} {flags} {DEFAULTS_THEN.get(name, '')} {wording} --log-trials -1 --out short/{name}")
         found[f"short/{name}"] = outcome(Path("short", name))
     for name in STORED:
         train(f"--resume --iterations 4 --out {name}")

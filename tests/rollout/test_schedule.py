@@ -52,10 +52,17 @@ def test_two_turns_have_the_ids_of_the_templates_own_rendering(keep_reasoning):
     script = Scripted(episodes=1, keep_reasoning=keep_reasoning)
     first, second = script.play(GO).rows
     opening = f"Say go.\n{OURS.rounds}\n{OURS.reply_in_tags}\n\nThe task.\n\nRound 1:\nStart."
-    texts = [opening, GO if keep_reasoning else "<action>go</action>", "Next."]
-    messages = [{"role": role, "content": text} for role, text in zip(cycle(["user", "assistant"]), texts)]
-    for row, count in ((first, 1), (second, 3)):
-        rendered = script.tokenizer.apply_chat_template(messages[:count], add_generation_prompt=True)
+    request = f"\n{OURS.each_turn} {OURS.example_of('go')}"
+    later = [
+        opening + request * keep_reasoning,
+        GO if keep_reasoning else "<action>go</action>",
+        f"Next.{request}",
+    ]
+    for row, texts in ((first, [opening + request]), (second, later)):
+        messages = [
+            {"role": role, "content": text} for role, text in zip(cycle(["user", "assistant"]), texts)
+        ]
+        rendered = script.tokenizer.apply_chat_template(messages, add_generation_prompt=True)
         assert list(row.prompt_ids) == rendered["input_ids"]
     assert second.prompt_ids.count(script.tokenizer.bos_token_id) == 1
 

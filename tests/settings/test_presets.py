@@ -7,7 +7,7 @@ from mage_fast.settings.defaults import Draft
 from mage_fast.settings.facts import ModelFacts
 from mage_fast.settings.presets import PRESETS
 from resolving import resolved_draft
-from running import read, run, ship
+from running import ending, read, run, ship
 
 QWEN3_4B = ModelFacts(is_tiny=False, width=2560, has_chat_template=True, context_limit=40960)
 COLUMNS = (
@@ -45,7 +45,8 @@ def test_a_preset_has_its_papers_settings(preset):
         "groups": groups,
         "group_size": 8,
         "episodes": 3,
-        "updates_per_iteration": groups,
+        "updates_per_iteration": 32,
+        "eval_episodes": 10 if env == "alfworld" else 3,
         "lr": 1e-6,
         "entropy_coef": 0.001,
         "exploration": 0,
@@ -60,6 +61,55 @@ def test_a_preset_has_its_papers_settings(preset):
         "step_gamma": 0.95,
     }
     assert {name: getattr(config, name) for name in expected} == expected
+
+
+@pytest.mark.parametrize(
+    ("chosen", "steps"),
+    [({"groups": 2}, 8), ({"groups": 12}, 24), ({"groups": 64}, 64), ({"algo": "sft"}, 16)],
+)
+def test_a_presets_steps_follow_its_groups(chosen, steps):
+    assert resolved("mage-sokoban", **chosen).updates_per_iteration == steps
+
+
+SMOL = ModelFacts(False, 576, True)
+TUNED = ("optimiser", "tree_baseline", "lr", "exploration", "prose_kl", "groups", "iterations")
+
+
+@pytest.mark.parametrize(
+    ("preset", "chosen", "values"),
+    [
+        ("smol-kuhn", {}, ("adamw", False, 4e-5, 0.3, 0, 18, 100)),
+        ("smol-kuhn", {"lora_rank": 16}, ("muon", True, 1.5e-3, 0.3, 0, 18, 100)),
+        ("smol-kuhn", {"lora_rank": 16, "entropy_coef": 2}, ("adamw", False, 4e-4, 0, 0, 18, 100)),
+        ("smol-kuhn", {"lora_rank": 16, "reasoning_tokens": 4}, ("muon", True, 1.2e-3, 0.35, 0.2, 36, 120)),
+        ("smol-notes", {}, ("muon", True, 1.2e-3, 0.35, 0.2, 36, 30)),
+        ("smol-notes", {"env": "kuhn"}, ("muon", True, 1.2e-3, 0.35, 0.2, 36, 120)),
+        ("smol-notes", {"env": "toy_envs:Doors"}, ("muon", True, 1.2e-3, 0.35, 0.2, 36, 120)),
+        ("smol-notes", {"lora_rank": 0}, ("adamw", False, 3e-5, 0.1, 0, 16, 150)),
+        ("smol-notes", {"actions": "text"}, ("adamw", False, 1e-5, 0, 0, 16, 150)),
+    ],
+)
+def test_a_small_model_gets_the_values_that_were_measured(preset, chosen, values):
+    config = resolved_draft(SMOL, PRESETS[preset], **chosen).config
+    assert tuple(getattr(config, name) for name in TUNED) == values
+
+
+def test_a_users_prompts_go_on_top_of_a_presets():
+    theirs = {"system": "Play well.", "reflect": "Note"}
+    config = resolved_draft(SMOL, PRESETS["smol-notes"], prompts=theirs).config
+    assert config.prompts == {"rounds": PRESETS["smol-notes"]["prompts"]["rounds"], **theirs}
+
+
+@pytest.mark.usefixtures("in_an_empty_folder")
+def test_the_notes_preset_resumes_and_is_evaluated_with_its_notes_blanked():
+    ship(STRIPS_THINKING)
+    flags = "smol-notes --model shipped --warmup-iterations 1 --eval-trials 8"
+    run(f"{flags} --iterations 3", "unbroken")
+    run(flags)
+    run(f"{flags} --iterations 3 --resume")
+    assert ending("run") == ending("unbroken")
+    assert read("run/metrics.jsonl")[-1]["kl"] > 0
+    assert read("run/eval.json")["without"].keys() == {"memory", "notes"}
 
 
 def test_only_lamer_holds_out_kinds_of_household_task():

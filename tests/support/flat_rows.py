@@ -21,6 +21,7 @@ UPDATE = part(
     exploration=0.0,
     tree_baseline=False,
     optimiser="adamw",
+    prose_kl=0.0,
     temperature=0.6,
     warmup_iterations=0,
     decay_iterations=0,
@@ -98,7 +99,7 @@ def flat_loss(model, rows, settings, reference=None, warm_up=False, reflection_b
             entropy_coef = reflection_bonus if has_own_bonus else settings.entropy_coef
             d = ref_logprobs[at, token] - logp
             loss = loss + entropy_coef * (possible.exp() * possible).sum()
-            loss = loss + settings.kl_coef * (d.exp() - d - 1).clamp(-10, 10)
+            loss = loss + (settings.kl_coef + settings.prose_kl * is_free) * (d.exp() - d - 1).clamp(-10, 10)
             losses.append(-possible.mean() if warm_up else loss)
         if logps:
             replies.append((torch.stack(logps), torch.tensor(old_logps), credited.advantage))

@@ -21,7 +21,7 @@ def resolved_draft(model, preset=None, file=None, /, **flags):
     """For a model of which only the `ModelFacts` exist."""
     plan = plan_training(preset or {}, file or ConfigFile(), flags)
     follow_model(plan.draft, plan.method, plan.env, model)
-    check_model_use(part_of(Settings, vars(plan.draft.config)), model)
+    check_model_use(part_of(Settings, vars(plan.draft.config)), model, plan.method.imitates)
     return plan.draft
 
 

@@ -9,6 +9,7 @@ from mage_fast.rollout.formats import chat_format
 from mage_fast.rollout.memory import memory_named
 from mage_fast.rollout.schedule import Schedule
 from mage_fast.rollout.written import written_choice
+from mage_fast.settings.config import REVISION
 from mage_fast.settings.resolved import RolloutSettings
 from resolving import part
 
@@ -17,7 +18,7 @@ class Scripted:
     def __init__(self, template=FAITHFUL, env="toy_envs:Echo", options=None, **settings):
         self.tokenizer = chat_tokenizer(template)
         self.end = self.tokenizer.eos_token_id
-        self.env = load_env(env, options or {}, revision=settings.get("revision", 2))
+        self.env = load_env(env, options or {}, revision=settings.get("revision", REVISION))
         limits = {"max_turns": self.env.max_turns, "max_reply_tokens": 5000, "max_context_tokens": 50_000}
         self.settings = part(
             RolloutSettings,

@@ -1,4 +1,4 @@
-"""`--exploration`, `--tree-baseline` and `--optimiser muon`, each against docs/method.md."""
+"""`--exploration`, `--tree-baseline`, `--prose-kl` and `--optimiser muon`, each against docs/method.md."""
 
 import copy
 import random
@@ -8,7 +8,15 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from flat_rows import REFLECTION_BONUS, UPDATE, flat_loss, make_row, random_rows
+from flat_rows import (
+    REFLECTION_BONUS,
+    UPDATE,
+    assert_same_gradient,
+    flat_loss,
+    make_row,
+    random_rows,
+    reasoning_rows,
+)
 from kernel_inputs import relative_error
 from mage_fast.base.errors import UsageError
 from mage_fast.records import CreditedRow
@@ -67,6 +75,18 @@ def test_the_gradient_has_the_baseline_and_all_but_exploration_in_the_unit(backe
     ).backward()
     for ours, theirs in zip(policy.parameters(), original.parameters(), strict=True):
         assert relative_error(ours.grad, theirs.grad) < 1e-4
+
+
+@pytest.mark.parametrize(("kl_coef", "budget"), [(0, 4096), (0, 1), (0.5, 4096)])
+def test_the_prose_kl_falls_on_free_tokens_and_on_no_choice(backend, kl_coef, budget):
+    policy, original = policy_and_original("llama", backend)
+    settings = replace(UPDATE, prose_kl=2.0, kl_coef=kl_coef, micro_batch_tokens=budget)
+    learner, initial = Learner(policy, settings, "clipped", REFLECTION_BONUS), copy.deepcopy(original)
+    with torch.no_grad():
+        for ours, theirs in zip(policy.parameters(), original.parameters(), strict=True):
+            theirs.copy_(ours.add_(0.03 * torch.randn_like(ours)))
+    rows, flat = reasoning_rows(original, 0), {"reference": initial, "reflection_bonus": REFLECTION_BONUS}
+    assert assert_same_gradient(policy, original, rows, settings, learner, **flat).kl > 1e-3
 
 
 def test_a_users_loss_gets_the_methods_advantages_and_then_the_same_treatment():
@@ -151,7 +171,7 @@ def test_rewards_that_all_tie_are_not_blown_up():
 
 
 @pytest.mark.usefixtures("in_an_empty_folder")
-@pytest.mark.parametrize("flags", ["--exploration 0.1", "--tree-baseline"])
+@pytest.mark.parametrize("flags", ["--exploration 0.1", "--tree-baseline", "--prose-kl 1"])
 def test_imitation_refuses_what_needs_rewards(flags):
     with pytest.raises(UsageError, match="is for learning from rewards"):
         run(f"--algo sft --env tictactoe {flags}")

@@ -131,6 +131,17 @@ def test_steps_take_whole_groups_and_the_rate_decays(monkeypatch):
     assert len(seen[0]) + len(seen[1]) == len(rows)
 
 
+def test_more_steps_than_groups_take_even_parts_of_one_each(monkeypatch):
+    policy, original = policy_and_original("llama", "native")
+    learner, seen = Learner(policy, replace(UPDATE, updates_per_iteration=2 * UPDATE.groups)), []
+    monkeypatch.setattr(learner, "backward", lambda rows, *_: seen.append(rows))
+    learner.update(rows := random_rows(original, 0), 1)
+    assert sorted(id(row) for step in seen for row in step) == sorted(map(id, rows))
+    for group in range(UPDATE.groups):
+        one, other = (step for step in seen if {row.group for row in step} == {group})
+        assert abs(len(one) - len(other)) <= 1
+
+
 @given(
     sequences=st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=12).map(tuple), min_size=1),
     budget=st.integers(1, 40),

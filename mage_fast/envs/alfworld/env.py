@@ -3,6 +3,7 @@
 import os
 import weakref
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from mage_fast.base.errors import UsageError, unknown_name
@@ -74,7 +75,7 @@ class AlfWorld:
     def step(self, action: str) -> Step:
         command = " ".join(action.lower().split())
         if command not in self._view.commands:  # the engine says the same, but takes a whole step to do it
-            return self._show("Nothing happens.", valid=False)
+            return replace(self._show("Nothing happens.", valid=False), well_formed=bool(command))
         self._view = self._engine.step(command)
         self._plan = self._plan[1:] if self._plan[:1] == [command] else []
         self._seen = self._view.feedback.strip()

@@ -1,5 +1,6 @@
 """From an environment's name and options to the call that makes one."""
 
+import re
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -33,14 +34,24 @@ OTHER_FORMS = ("openspiel:GAME", "gem:ID", "gym:module:Class", "module:Class", "
 ENV_NAMES = (*BUILT_IN, *OTHER_FORMS)
 
 
-# The attributes that built-in environments had in revision 1, which its stored runs keep.
-_IN_REVISION_1: dict[str, dict[str, object]] = {
-    "tictactoe:TicTacToe": {"timeout_reward": 0.0},
-    "sokoban:Sokoban": {"no_action_reward": 0.0},
-    "minesweeper:MineSweeper": {"no_action_reward": 0.0},
-    "alfworld.env:AlfWorld": {"default_data": None},
-    "gym:Gym": {"revision": 1},
-    "gym:Gem": {"revision": 1},
+_BARE_BOARD = {"_draw": staticmethod(str)}
+# The attributes that built-in environments had up to a revision, which stored runs keep.
+_EARLIER: dict[int, dict[str, dict[str, object]]] = {
+    1: {
+        "tictactoe.TicTacToe": {"timeout_reward": 0.0},
+        "sokoban.Sokoban": {"no_action_reward": 0.0},
+        "minesweeper.MineSweeper": {"no_action_reward": 0.0},
+        "alfworld.env.AlfWorld": {"default_data": None},
+        "gym.Gym": {"revision": 1},
+        "gym.Gem": {"revision": 1},
+    },
+    2: {
+        "kuhn.KuhnPoker": {"_goal": ""},
+        "sokoban.Sokoban": _BARE_BOARD
+        | {"_read_moves": staticmethod(lambda action: action.replace(",", " ").split())},
+        "minesweeper.MineSweeper": _BARE_BOARD
+        | {"_row_and_column": re.compile(r"\(?\s*([0-9]{1,9})[\s,]+([0-9]{1,9})\s*\)?")},
+    },
 }
 
 
@@ -50,13 +61,22 @@ def env_factory(name: str, options: Mapping[str, object], revision: int = REVISI
     if not (is_adapter or name in BUILT_IN or (prefix and rest)):
         raise unknown_name("environment", name, ENV_NAMES)
     code = ADAPTERS[prefix] if is_adapter else BUILT_IN.get(name, name)
-    env_class = find_callable(code, "environment", "class")
-    if revision == 1 and (attributes := _IN_REVISION_1.get(code.removeprefix("mage_fast.envs."))):
-        env_class = type(env_class.__name__, (env_class,), attributes)
+    env_class = _as_of(revision, find_callable(code, "environment", "class"))
     if name.startswith(("gym:", "gem:")):  # these type the options for the class that they adapt
         return partial(env_class, rest, **options)
     make = partial(env_class, rest) if is_adapter else env_class
     return partial(make, **typed_options(make, options, revision))
+
+
+def _as_of(revision: int, env_class: Any) -> Any:
+    """Also for a user's subclass of a built-in environment, whose own attributes still come first."""
+    for base in getattr(env_class, "__mro__", ()):
+        name = f"{base.__module__}.{base.__name__}".removeprefix("mage_fast.envs.")
+        tables = [table.get(name, {}) for until, table in _EARLIER.items() if revision <= until]
+        if attributes := {key: value for table in tables for key, value in table.items()}:
+            earlier = type(base.__name__, (base,), attributes)
+            return earlier if base is env_class else type(env_class.__name__, (env_class, earlier), {})
+    return env_class
 
 
 def code_named(name: str) -> str | None:

@@ -3,6 +3,7 @@
 import importlib
 import random
 import re
+from dataclasses import replace
 
 from mage_fast.base.errors import UsageError, needs_extra, unknown_name
 from mage_fast.envs.protocol import Split, Step
@@ -71,7 +72,7 @@ class WebShop:
         elif argument in (links := buttons(before)):
             self._page = links[argument]
         else:
-            return self._await_action("This page has no such button.", valid=False)
+            return replace(self._await_action("This page has no such button.", valid=False), well_formed=True)
         page = self._page
         if page.is_bought:
             return self._finish()
