@@ -57,7 +57,7 @@ def run_training(plan: Plan, on_iteration: Hook | None = None) -> Path:
                 listeners = _listeners(plan, assembly, folder, sinks, display, saver)
                 if ranks.from_leader(lambda: on_iteration is not None):  # the others need not pass one
                     listeners.append(partial(_users_listener, on_iteration, saver))
-                validate = partial(validate_if_due, assembly, folder, saver, display)
+                validate = partial(validate_if_due, assembly, folder, saver, sinks, display)
                 with display.progress(saver.done), old_objects_unscanned():
                     validate()
                     train(algorithm, assembly, saver, display, [*listeners, lambda _: validate()])

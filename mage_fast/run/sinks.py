@@ -1,4 +1,4 @@
-"""Copies each iteration's metrics to TensorBoard and Weights & Biases. A sink that fails is dropped."""
+"""Copies metrics and validations to TensorBoard and Weights & Biases. A sink that fails is dropped."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,7 +12,8 @@ from mage_fast.records import Metrics
 
 
 class _Sink(Protocol):
-    def log(self, iteration: int, scalars: dict[str, float]) -> None: ...
+    def log(self, iteration: int, scalars: dict[str, float], is_whole: bool) -> None:
+        """Unless `is_whole`, more of that iteration follows."""
 
     def label(self, caveat: str) -> None: ...
 
@@ -26,7 +27,7 @@ class _TensorBoard:
         # The purge hides the iterations that a resumed run repeats.
         self._writer = SummaryWriter(str(folder / "tensorboard"), purge_step=first_iteration)
 
-    def log(self, iteration: int, scalars: dict[str, float]) -> None:
+    def log(self, iteration: int, scalars: dict[str, float], is_whole: bool) -> None:
         for name, value in scalars.items():
             self._writer.add_scalar(name, value, iteration)
 
@@ -48,8 +49,8 @@ class _WeightsAndBiases:
         settings = wandb.Settings(x_disable_meta=True) if secret_options(config["env_option"]) else None
         self._run = wandb.init(name=name, group=name, dir=folder, config=config, settings=settings)
 
-    def log(self, iteration: int, scalars: dict[str, float]) -> None:
-        self._run.log(scalars, step=iteration, commit=True)
+    def log(self, iteration: int, scalars: dict[str, float], is_whole: bool) -> None:
+        self._run.log(scalars, step=iteration, commit=is_whole)
 
     def label(self, caveat: str) -> None:
         self._run.notes = caveat
@@ -69,6 +70,7 @@ class Sinks:
         self, folder: Path, config: dict[str, Any], first_iteration: int, warn: Callable[[str], None]
     ) -> None:
         self._warn, self._first_iteration = warn, first_iteration
+        self._eval_every = config["eval_every"]
         self._open: dict[str, _Sink] = {}
         for name, start in _SINKS.items():
             if config[name] and ranks.leads():
@@ -84,11 +86,18 @@ class Sinks:
                 sink.close(failed=failure is not None)
 
     def log(self, metrics: Metrics) -> None:
+        awaits_validation = self._eval_every and metrics.iteration % self._eval_every == 0
         for name, sink in list(self._open.items()):
             with self._surviving(name):
-                sink.log(metrics.iteration, _scalars(metrics))
+                sink.log(metrics.iteration, _scalars(metrics.line()), is_whole=not awaits_validation)
                 if metrics.caveat and metrics.iteration == self._first_iteration:
                     sink.label(metrics.caveat)
+
+    def log_validation(self, line: dict[str, Any]) -> None:
+        scalars = {f"validation/{name}": value for name, value in _scalars(line).items()}
+        for name, sink in list(self._open.items()):
+            with self._surviving(name):
+                sink.log(line["iteration"], scalars, is_whole=True)
 
     @contextmanager
     def _surviving(self, name: str) -> Iterator[None]:
@@ -100,10 +109,10 @@ class Sinks:
             self._warn(f"--{name} failed ({one_line(error)}), and the run goes on without it{remedy}")
 
 
-def _scalars(metrics: Metrics) -> dict[str, float]:
+def _scalars(line: dict[str, Any]) -> dict[str, float]:
     """A list by episode becomes name/1, name/2 and so on, and a mapping name/key."""
     flat: dict[str, Any] = {}
-    for name, value in metrics.line().items():
+    for name, value in line.items():
         parts = dict(enumerate(value, 1)) if isinstance(value, list) else value
         flat |= (
             {f"{name}/{key}": each for key, each in parts.items()}

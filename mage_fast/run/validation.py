@@ -7,10 +7,13 @@ from mage_fast.evaluation.held_out import validate
 from mage_fast.run.assembly import Assembly
 from mage_fast.run.display import Display
 from mage_fast.run.saving import Saver
+from mage_fast.run.sinks import Sinks
 from mage_fast.store.folder import RunFolder
 
 
-def validate_if_due(assembly: Assembly, folder: RunFolder, saver: Saver, display: Display) -> None:
+def validate_if_due(
+    assembly: Assembly, folder: RunFolder, saver: Saver, sinks: Sinks, display: Display
+) -> None:
     """After the iteration's checkpoint, so a run that stops here does it again when it resumes."""
     settings, iteration = assembly.settings.evaluation, saver.done
     if not settings.eval_every or iteration % settings.eval_every:
@@ -24,4 +27,5 @@ def validate_if_due(assembly: Assembly, folder: RunFolder, saver: Saver, display
         best = ranks.from_leader(folder.best_score)
         is_best = (best is None or line["score"] >= best) and saver.save_best(line)
         ranks.from_leader(partial(folder.record_validation, line))
+    sinks.log_validation(line)
     display.validation(line, is_best)

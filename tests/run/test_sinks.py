@@ -21,6 +21,16 @@ def test_tensorboard_gets_each_iteration_once():
     assert [(point.step, point.value) for point in points] == logged
 
 
+def test_a_validation_joins_its_iteration_before_that_is_committed(monkeypatch):
+    monkeypatch.setitem(sys.modules, "wandb", wandb := mock.Mock())
+    run("--wandb --eval-every 2 --eval-trials 8")
+    calls = wandb.init.return_value.log.call_args_list
+    assert [tuple(call.kwargs.values()) for call in calls] == [(0, True), (1, True), (2, False), (2, True)]
+    assert [calls[n].args[0]["validation/score"] for n in (0, 3)] == [
+        line["score"] for line in read("run/evals.jsonl")
+    ]
+
+
 def test_tensorboard_gets_the_caveat():
     events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
     run(f"--tensorboard {WITH_CAVEAT}")
