@@ -49,13 +49,14 @@ _KUHN_CEILINGS = (1 / 9, 7 / 18)
 _CHIPS = ("chips in the last episode", _last_return())
 
 
-def _length(iterations: int) -> str:
-    return f"--iterations {iterations} --decay-iterations {iterations}"
+def _pinned(iterations: int) -> str:
+    """A run's length, and the wording that the comparisons were measured in."""
+    return f"--iterations {iterations} --decay-iterations {iterations} --revision 2"
 
 
 def _poker(name: str, label: str, flags: str, test_flags: str | None = None) -> Run:
     """With the papers' arithmetic, which --entropy-coef selects: it is their methods that are compared."""
-    return Run(name, label, f"{flags} --entropy-coef 2.5 {_length(500)} --eval-trials 2016", None, test_flags)
+    return Run(name, label, f"{flags} --entropy-coef 2.5 {_pinned(500)} --eval-trials 2016", None, test_flags)
 
 
 _MAGE = _poker("mage", "MAGE", "--algo mage")
@@ -102,7 +103,7 @@ _OPPONENTS = Experiment(
 
 _TEACHERS = Path(__file__).with_name("scripted_kuhn.py")
 _NOTES = "--memory reflection --groups 36 --max-reply-tokens 8"
-_LESSONS = f"{_NOTES} --algo sft --episodes 3 --lr 2.5e-3 {_length(300)} --env '{_TEACHERS}:Planner'"
+_LESSONS = f"{_NOTES} --algo sft --episodes 3 --lr 2.5e-3 {_pinned(300)} --env '{_TEACHERS}:Planner'"
 _AS_POKER = "--env kuhn --eval-trials 2016"
 # The KL term keeps the notes in the teacher's words, and the choice between them open.
 _PRACTICE = f"{_NOTES} --lr 5e-4 --entropy-coef 0 --kl-coef 1 --eval-trials 2016"
@@ -110,8 +111,8 @@ _REFLECTIONS = Experiment(
     "Kuhn poker: reflections",
     (
         Run("notes-start", "supervised start", f"{_LESSONS} --eval-trials 0", test_flags=_AS_POKER),
-        Run("notes", "MAGE, 250 iterations", f"{_PRACTICE} {_length(250)}", start="notes-start"),
-        Run("notes-long", "MAGE, 750 iterations", f"{_PRACTICE} {_length(750)}", start="notes-start"),
+        Run("notes", "MAGE, 250 iterations", f"{_PRACTICE} {_pinned(250)}", start="notes-start"),
+        Run("notes-long", "MAGE, 750 iterations", f"{_PRACTICE} {_pinned(750)}", start="notes-start"),
     ),
     {
         "episode 1": _at("return_by_episode", 0),
@@ -127,7 +128,7 @@ _PASSES = {f"pass@{k}": _at("success_by_episode", k - 1) for k in (1, 2, 3)}
 _ONE_BOX = "--env sokoban --env-option boxes=1 --env-option min_moves=1 --eval-trials 1024"
 _SMALL_ROOMS = (
     f"{_ONE_BOX} --env-option size=5 --env-option max_moves=3 "
-    f"--groups 16 --lr 2e-3 --weight-decay 0.01 {_length(300)}"
+    f"--groups 16 --lr 2e-3 --weight-decay 0.01 {_pinned(300)}"
 )
 _RETRIES = Experiment(
     "Sokoban: LaMer and GiGPO",
@@ -145,17 +146,32 @@ _RETRIES = Experiment(
 )
 
 _ROOMS = f"{_ONE_BOX} --env-option max_moves=8 --groups 32"
-_MORE = f"{_ROOMS} --lr 5e-4 --group-size 4 {_length(150)}"
+_MORE = f"{_ROOMS} --lr 5e-4 --group-size 4 {_pinned(150)}"
 _IMITATION = Experiment(
     "Sokoban: StepAgent",
     (
-        Run("sft-start", "sft start", f"{_ROOMS} --algo sft --lr 3e-3 {_length(1000)}"),
+        Run("sft-start", "sft start", f"{_ROOMS} --algo sft --lr 3e-3 {_pinned(1000)}"),
         Run("sft", "then sft", f"{_MORE} --algo sft", start="sft-start"),
         Run("implicit", "then stepagent-implicit", f"{_MORE} --algo stepagent-implicit", start="sft-start"),
         Run("inverse", "then stepagent-inverse", f"{_MORE} --algo stepagent-inverse", start="sft-start"),
     ),
     _PASSES,
     ("agreement with the expert", _at("agreement")),
+)
+
+_FEW = f"{_ROOMS} --env '{Path(__file__).with_name('few_levels.py')}:FewLevels' --eval-episodes 1"
+_AGAIN = f"{_FEW} --lr 1e-3 --group-size 4 {_pinned(60)}"
+_FEW_TRAJECTORIES = Experiment(
+    "Sokoban: StepAgent on few levels",
+    (
+        Run("few-start", "sft start", f"{_FEW} --algo sft --lr 3e-3 --optimiser muon {_pinned(240)}"),
+        *(
+            Run(f"few-{algo}", f"then {algo}", f"{_AGAIN} --algo {algo}", start="few-start")
+            for algo in ("sft", "stepagent-implicit", "stepagent-inverse")
+        ),
+    ),
+    {"pass@1": _PASSES["pass@1"]},
+    _IMITATION.curve,
 )
 
 
@@ -173,4 +189,4 @@ _SUITE = Experiment(
     (0, 1),
 )
 
-EXPERIMENTS = (_SUITE, _ALGORITHMS, _OPPONENTS, _REFLECTIONS, _RETRIES, _IMITATION)
+EXPERIMENTS = (_SUITE, _ALGORITHMS, _OPPONENTS, _REFLECTIONS, _RETRIES, _IMITATION, _FEW_TRAJECTORIES)
