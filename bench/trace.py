@@ -86,7 +86,19 @@ def on_a_card(
         for stand_in in (*_of_the_card(tensors, card_gb), *_of_the_files(tensors), *_of_ranks(rank_count)):
             stack.enter_context(stand_in)
         with patch.object(train, "train_plan", lambda plan: results.append(work(plan, tensors))):
-            train.main([*command, "--device", "cpu", "--precision", "bf16", "--out", str(out)])
+            train.main(
+                [
+                    *command,
+                    "--updates-per-iteration",
+                    "1",
+                    "--device",
+                    "cpu",
+                    "--precision",
+                    "bf16",
+                    "--out",
+                    str(out),
+                ]
+            )
     return results[0]
 
 

@@ -12,24 +12,26 @@ from mage_fast.envs.host.finding import ENV_NAMES
 from mage_fast.envs.host.tasks import training_tasks
 from mage_fast.records import Sampling, Trial
 from mage_fast.rollout.engine import run_trials
-from mage_fast.run.plan import Plan, make_plan
-from mage_fast.settings.defaults import Draft
+from mage_fast.run.plan import Plan, plan_training
+from mage_fast.settings.files import ConfigFile
 from mage_fast.settings.flags import FlagParser
-from mage_fast.settings.layers import layer_settings
+from mage_fast.settings.presets import PRESETS, preset_named
 
 _SETTINGS = (
     *("env", "env_option", "model", "memory", "actions", "prompt_format", "thinking", "keep_reasoning"),
     *("stop_on_success", "episodes", "max_turns", "max_reply_tokens", "max_context_tokens", "seed"),
-    *("env_workers", "env_timeout", "reasoning_tokens", "show_outcome", "prompts"),
+    *("env_workers", "env_timeout", "reasoning_tokens", "show_outcome", "prompts", "revision"),
 )
 _ROOM_TO_TYPE = {"max_reply_tokens": 1024}  # `tiny` spells new words in bytes, and its own limit is 32
 
 
 @users_files()
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = FlagParser("python -m mage_fast.play --env NAME [flags]", __doc__)
+    parser = FlagParser("python -m mage_fast.play [PRESET] [flags]", __doc__)
+    parser.add_argument("preset", nargs="?", default="tiny-kuhn", metavar="PRESET", help=", ".join(PRESETS))
     parser.add_settings(_SETTINGS, env=ENV_NAMES)
-    plan = make_plan(Draft(layer_settings(_ROOM_TO_TYPE, parser.read(argv)[0])))
+    flags, others = parser.read(argv)
+    plan = plan_training(preset_named(others["preset"]) | _ROOM_TO_TYPE, ConfigFile(), flags)
     with closing(plan.env):
         _play(plan)
 

@@ -20,7 +20,7 @@ class KuhnPoker:
     reward_scale = 5.0
     timeout_reward = -1.0  # stalling is folding: at 0 it would be the best way to play a jack
     cases = len(DEALS)
-    _goal = "If nobody folds, the higher card takes the pot. Win all the chips that you can. "
+    _goal_sentences = "If nobody folds, the higher card takes the pot. Win all the chips that you can. "
 
     def __init__(self, opponents: str = "conservative,aggressive,intermediate", redeal: bool = False) -> None:
         self.population = parse_population(opponents, tuple(BET_CHANCE))
@@ -28,7 +28,7 @@ class KuhnPoker:
         self.redeal = redeal
         self.rules = (
             "Kuhn poker. You and they each ante 1 chip and get one card of J < Q < K. "
-            f"PASS checks or folds. BET bets or calls 1 chip. {self._goal}"
+            f"PASS checks or folds. BET bets or calls 1 chip. {self._goal_sentences}"
             f"The cards {'are dealt again' if redeal else 'stay the same'} each round."
         )
 

@@ -17,7 +17,7 @@ MIN_SIZE, MAX_SIZE = 3, 16  # a smaller board has too few sets of mines to hold 
 class MineSweeper:
     thread_safe = property(lambda self: type(self) is MineSweeper)  # a subclass must say so itself
     no_action_reward = INVALID_REWARD  # or waiting would beat risking a mine
-    _draw = staticmethod(numbered)
+    _draw_board = staticmethod(numbered)
     _row_and_column = re.compile(
         r"[(\[]?\s*(?:row\s*)?([0-9]{1,9})[\s,]+(?:col(?:umn)?\s*)?([0-9]{1,9})\s*[)\]]?\.?", re.IGNORECASE
     )
@@ -106,7 +106,7 @@ class MineSweeper:
         board = "\n".join(" ".join(symbols[first : first + size]) for first in self._cells[::size])
         closed = (f"{cell // size + 1} {cell % size + 1}" for cell in self._cells if cell not in self._open)
         return Step(
-            f"{news or 'Board:'}\n{self._draw(board)}",  # so that the board starts a line in any format
+            f"{news or 'Board:'}\n{self._draw_board(board)}",  # on its own lines, in any prompt format
             reward=reward,
             done=done,
             success=success,

@@ -95,7 +95,7 @@ class Level:
 class Sokoban:
     choice_options: ClassVar[dict[str, int]] = {"moves_per_turn": 1}
     no_action_reward = MOVE_REWARD  # or waiting would beat trying
-    _draw = staticmethod(numbered)
+    _draw_board = staticmethod(numbered)
 
     def __init__(
         self, size: int = 6, boxes: int = 2, min_moves: int = 5, max_moves: int = 21, moves_per_turn: int = 3
@@ -169,7 +169,7 @@ class Sokoban:
     ) -> Step:
         board = self._level.board(self._position)
         return Step(
-            f"{news or 'Board:'}\n{self._draw(board)}",  # so that the board starts a line in any format
+            f"{news or 'Board:'}\n{self._draw_board(board)}",  # on its own lines, in any prompt format
             reward=round(reward, 1) + 0.0,  # adding 0.0 turns -0.0 into 0.0
             done=done,
             success=success,

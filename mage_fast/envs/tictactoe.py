@@ -68,7 +68,7 @@ class TicTacToe:
     def step(self, action: str) -> Step:
         if action.strip() not in self._legal_actions():
             refusal = self._await_move("That is not a free cell.", valid=False)
-            return replace(refusal, well_formed=action.strip() in tuple(_ORDERS[0]))
+            return replace(refusal, well_formed=action.strip() in map(str, range(9)))
         self._xs |= 1 << int(action)
         if HAS_LINE[self._xs]:
             return self._finish("You have three in a line.", WIN_REWARD)

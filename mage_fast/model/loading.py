@@ -23,11 +23,11 @@ from mage_fast.model.lora import add_adapters
 from mage_fast.model.policy import Policy
 from mage_fast.model.precision import hold_in, matrices_loaded_in, narrow_weights, sample_of
 from mage_fast.model.tiny import TINY, TINY_MARK, WIDTH, stored_tokenizer, tiny_model, tiny_tokenizer
-from mage_fast.settings.facts import ModelFacts
+from mage_fast.settings.facts import PROMPTS_MARK, ModelFacts
 from mage_fast.settings.resolved import ModelSettings
 
 # In a saved model's config: the settings that shaped what it was shown, and whether it has imitated.
-PROMPTS_MARK, IMITATION_MARK = "mage_fast_prompts", "mage_fast_imitated"
+IMITATION_MARK = "mage_fast_imitated"
 _DTYPES: dict[str, Any] = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 
 

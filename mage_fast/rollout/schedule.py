@@ -119,7 +119,7 @@ class Player:
             raise EnvFailure("the environment ended an episode before its first turn")
         context = context.add(step.text, new_paragraph=self._schedule.memory.is_empty)
         for _ in range(self._settings.max_turns):
-            shown = context.add(step.hint).add(self._request(step))
+            shown = context.add(step.hint).add(self._turn_instruction(step))
             if self._settings.keep_reasoning and not step.hint:  # so the reply stays where it was drawn
                 context = shown
             asked = yield from self._ask.for_action(shown, step)
@@ -149,7 +149,7 @@ class Player:
             context = context.add(self._prompts.out_of_turns)
         return episode, context.add(self._outcome(episode))
 
-    def _request(self, step: Step) -> str:
+    def _turn_instruction(self, step: Step) -> str:
         """Its example is the first action by the alphabet, since the list's own order may tell something."""
         if not self._settings.samples_free_text:
             return ""
@@ -182,7 +182,7 @@ class Player:
         if answer is None:
             return None
         remark = answer.text.strip() if mode == "choice" else self._chat.tagged(answer.text, "remark")
-        place = {"kind": "reflect", "episode": number, "anchor": REFLECTION_ANCHOR}
+        place: dict[str, Any] = {"kind": "reflect", "episode": number, "anchor": REFLECTION_ANCHOR}
         rows.append(self._row(answer, remark is not None, action=None, **place))
         return None if answer.stop_reason is StopReason.CONTEXT else (remark or "")[:MAX_REMARK_CHARACTERS]
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 from pathlib import PurePath
+from typing import Any
 
 import torch
 
@@ -25,7 +26,6 @@ from mage_fast.model.loading import LoadedModel, ModelSource, find_model, load_m
 from mage_fast.rollout import prompts
 from mage_fast.rollout.formats import chat_format
 from mage_fast.rollout.groups import Rollout
-from mage_fast.rollout.memory import NO_MEMORY
 from mage_fast.rollout.schedule import Schedule
 from mage_fast.run.fitting import fit_into_memory, following
 from mage_fast.run.plan import Plan
@@ -34,6 +34,7 @@ from mage_fast.sampler.batching import Sampler, start_sampler
 from mage_fast.settings.config import REFLECTING_MEMORIES, flag
 from mage_fast.settings.conflicts import check_model_use
 from mage_fast.settings.defaults import MAX_CONTEXT_TOKENS, follow_model
+from mage_fast.settings.facts import UNMARKED_REVISION
 from mage_fast.settings.resolved import RolloutSettings, Settings, part_of
 from mage_fast.store.checkpoints import load_policy
 from mage_fast.update.learner import Loss
@@ -88,12 +89,7 @@ def resolve(plan: Plan, warn: Callable[[str], None]) -> tuple[Settings, ModelSou
             "this chat template opens a thinking block: "
             "use --actions text, --reasoning-tokens or --prompt-format plain"
         )
-    is_single = config.episodes == config.eval_episodes == 1 and config.revision > 2  # so none is announced
-    return (
-        settings,
-        source,
-        Schedule(plan.env, chat, NO_MEMORY if is_single else plan.memory, settings.rollout),
-    )
+    return settings, source, Schedule(plan.env, chat, plan.memory, settings.rollout)
 
 
 def assemble(plan: Plan, device: torch.device, warn: Callable[[str], None], stack: ExitStack) -> Assembly:
@@ -124,11 +120,16 @@ def assemble(plan: Plan, device: torch.device, warn: Callable[[str], None], stac
     return Assembly(settings, memory, model, sampler, Rollout(schedule, sampler, FailureLog(warn)))
 
 
-def _changed_prompts(trained_with: dict[str, str], settings: RolloutSettings) -> Iterator[str]:
-    for name in (name for name in trained_with if name != "prompt_flags"):
+def _changed_prompts(trained_with: dict[str, Any], settings: RolloutSettings) -> Iterator[str]:
+    for name in (name for name in trained_with if name not in ("prompt_flags", "revision")):
         trained, now = trained_with[name], getattr(settings, name)
         if PurePath(now).name != PurePath(trained).name:  # a hook's file may be named from another folder
             yield f"{flag(name)} {trained}: prompts for {now} are new to it"
+    revision = trained_with.get("revision", UNMARKED_REVISION)
+    if trained_with and (
+        revision != settings.revision and max(revision, settings.revision) > UNMARKED_REVISION
+    ):
+        yield f"--revision {revision}: the wording of revision {settings.revision} is new to it"
     trained, now = trained_with.get("prompt_flags", ""), settings.prompt_flags
     if trained_with and now != trained:
         yield f"{trained or 'the usual prompts'}, and is now run with {now or 'the usual prompts'}"

@@ -10,6 +10,7 @@ from mage_fast.algorithms.experts.messages import Conversation, read_conversatio
 from mage_fast.algorithms.method import Method
 from mage_fast.algorithms.registry import method_named
 from mage_fast.base.errors import UsageError, refuse_windows
+from mage_fast.base.nesting import parse_json
 from mage_fast.base.secrets import HIDDEN
 from mage_fast.base.signals import end_with_torchrun
 from mage_fast.base.terminal import say_aside
@@ -20,9 +21,10 @@ from mage_fast.envs.host.probing import first_step
 from mage_fast.rollout.memory import Memory, memory_named
 from mage_fast.rollout.prompts import reworded
 from mage_fast.run.trust import is_own, vet_stored_settings
-from mage_fast.settings.config import ENV_EXPERT, MAY_FOLLOW, Config, Given, flag
+from mage_fast.settings.config import ENV_EXPERT, MAY_FOLLOW, Config, Given, flag, read_setting
 from mage_fast.settings.conflicts import check_env_use, check_method_use, unused_settings
 from mage_fast.settings.defaults import Draft, choose_actions, follow_env, follow_method
+from mage_fast.settings.facts import PROMPTS_MARK, UNMARKED_REVISION
 from mage_fast.settings.files import ConfigFile
 from mage_fast.settings.layers import layer_settings, layer_training
 from mage_fast.settings.resolved import RolloutSettings
@@ -93,7 +95,8 @@ class Plan:
 
 def plan_training(preset: Given, file: ConfigFile, flags: Given, implied: Iterable[str] = ()) -> Plan:
     """`implied` are further settings that a resumed run must agree with."""
-    draft = layer_training(preset, file, flags, method_named)
+    model = (preset | file.settings | flags).get("model")
+    draft = layer_training(_revision_of(model) | preset, file, flags, method_named)
     out, chosen = draft.config.out, {*flags, *_written_by_hand(file)}
     own = flags if file.is_stored else file.settings | flags
     if draft.config.resume and out is None:
@@ -133,7 +136,8 @@ def plan_evaluation(source: str, flags: Given) -> Plan:
         kept |= {"model": began.model, "lora_rank": began.lora_rank}
         imitates = method_named(began.algo).imitates
         checkpoint = StoredWeights(Path(source), run / TOKENIZER_FILE, began.seed, imitates)
-    config = layer_settings({"model": model}, kept, flags)
+    config = layer_settings({"model": model}, _revision_of(model), kept, flags)
+    config = replace(config, prompts=kept.get("prompts", {}) | config.prompts)
     plan = _plan_from(Draft(replace(config, episodes=config.eval_episodes)), (), stored, flags)
     return replace(plan, trains=False, checkpoint=checkpoint)
 
@@ -160,6 +164,18 @@ def make_plan(draft: Draft, chosen: Iterable[str] = ()) -> Plan:
     warnings = [f"{flag(name)} has no effect {unused[name]}" for name in sorted(unused.keys() & chosen)]
     warnings += option_warnings(config.env, config.env_option)
     return Plan(draft, method, env, memory, advantage, loss, conversations, warnings, opening)
+
+
+def _revision_of(model: str | None) -> Given:
+    """A model that a run saved keeps its wording, which the environment needs before the model is loaded."""
+    if model is None or not (path := Path(model, "config.json")).is_file():
+        return {}
+    try:
+        config = parse_json(path.read_bytes())
+        revision = (config | config.get("text_config", {}))[PROMPTS_MARK].get("revision", UNMARKED_REVISION)
+    except (OSError, ValueError, LookupError, TypeError, AttributeError):
+        return {}  # no run saved it, or loading it will name the fault
+    return {"revision": read_setting("revision", revision)}
 
 
 def _written_by_hand(file: ConfigFile) -> list[str]:

@@ -15,12 +15,13 @@ from mage_fast.base.user_code import HookError
 from mage_fast.model.device import OutOfMemory
 from mage_fast.model.export import export_model, source_files
 from mage_fast.model.exported_weights import exported_weights
-from mage_fast.model.loading import IMITATION_MARK, PROMPTS_MARK
+from mage_fast.model.loading import IMITATION_MARK
 from mage_fast.reporting.page import write_report
 from mage_fast.run.assembly import Assembly
 from mage_fast.run.display import Display
 from mage_fast.run.plan import Plan
 from mage_fast.settings.config import ENV_EXPERT
+from mage_fast.settings.facts import PROMPTS_MARK
 from mage_fast.settings.resuming import fixed_settings
 from mage_fast.store.checkpoints import Checkpoints, file_digest, model_inputs
 from mage_fast.store.folder import (
@@ -128,7 +129,7 @@ class Saver:
     def _export(self, masters: dict[str, Tensor], say: Callable[[str], None], folder: Path) -> None:
         settings, model = self._assembly.settings, self._assembly.model
         plays_env = settings.algorithm.expert == ENV_EXPERT
-        names = ["prompt_format", "actions", "memory"] if plays_env else ["prompt_format"]
+        names = ["prompt_format", "revision", *["actions", "memory"] * plays_env]
         names += ["prompt_flags"] * bool(settings.rollout.prompt_flags)
         marks: dict[str, object] = {PROMPTS_MARK: {name: getattr(settings.rollout, name) for name in names}}
         if self._imitates:

@@ -46,6 +46,8 @@ FOLLOWERS: dict[str, set[str] | None] = {
     **dict.fromkeys(("model", "env", "env_option", "algo", "expert", "actions", "lora_rank")),
     **dict.fromkeys(("memory", "thinking", "reasoning_tokens")),
     "episodes": {"memory", "group_size", "eval_episodes"},
+    "eval_episodes": {"memory"},
+    "revision": {"memory", "updates_per_iteration"},
     "prompt_format": {"thinking"},
     "groups": {"updates_per_iteration"},
     "entropy_coef": {"exploration", "tree_baseline", "optimiser", "lr"},
@@ -89,8 +91,15 @@ def follow_method(draft: Draft, method: MethodFacts) -> None:
             draft.offer(reason, entropy_coef=0.0, exploration=0.0, warmup_iterations=0)
         elif draft.config.episodes == 1:
             draft.offer(reason, group_size=24)  # as many episodes as 8 trials of 3
+    if plays_once(draft.config):
+        draft.offer("with one episode", memory="none")
     draft.offer(reason, episodes=3, episode_gamma=0.6, memory="history", group_size=8, divide_by_std=False)
     draft.offer("as many as in training", eval_episodes=draft.config.episodes)
+
+
+def plays_once(config: Config) -> bool:
+    """Then a memory would only announce rounds that never come."""
+    return config.episodes == 1 and config.eval_episodes in (None, 1) and config.revision > 2
 
 
 def choose_actions(draft: Draft, env: EnvFacts, lists_actions: bool) -> None:
@@ -144,7 +153,8 @@ def follow_model(draft: Draft, method: MethodFacts, env: EnvFacts, model: ModelF
     can_think = draft.config.prompt_format == "chat"
     draft.offer("the preset thinks wherever there is a chat template", thinking=can_think)
     groups = draft.config.groups or 1
-    parts = 1 if method.imitates else min(max(_PAPERS_STEPS // groups, 1), _MOST_STEPS_ON_A_GROUP)
+    takes_whole_groups = method.imitates or given.revision < 3
+    parts = 1 if takes_whole_groups else min(max(_PAPERS_STEPS // groups, 1), _MOST_STEPS_ON_A_GROUP)
     draft.offer("the preset takes one or more steps on each group", updates_per_iteration=groups * parts)
 
 

@@ -2,7 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
+
+PROMPTS_MARK = "mage_fast_prompts"  # in a saved model's config: the settings that made its prompts
+UNMARKED_REVISION = 2  # for a mark that names none. Revision 1 has the same wording
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +39,6 @@ class ModelFacts:
     has_chat_template: bool
     context_limit: int | None = None
     context_limit_reason: str = ""
-    trained_with: dict[str, str] = field(default_factory=dict)  # settings of the run that saved it, if any
+    trained_with: dict[str, Any] = field(default_factory=dict)  # settings of the run that saved it, if any
     tells_date: bool = False  # in its chat template
     has_imitated: bool = False  # a run of ours taught it an expert's replies

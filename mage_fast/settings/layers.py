@@ -7,7 +7,7 @@ from typing import Any
 
 from mage_fast.base.secrets import without_secrets
 from mage_fast.settings.config import ENV_EXPERT, MEMORIES, REVISION, Config, Given
-from mage_fast.settings.defaults import FOLLOWERS, Draft
+from mage_fast.settings.defaults import FOLLOWERS, Draft, plays_once
 from mage_fast.settings.facts import MethodFacts
 from mage_fast.settings.files import ConfigFile
 from mage_fast.settings.options import as_stored
@@ -44,6 +44,9 @@ def layer_training(
     reasons = {name: "for an expert's file with no --env" for name in for_file if name not in stored | flags}
     if config.kl_coef != given.get("kl_coef", config.kl_coef):  # the other unsuited values are chosen later
         reasons["kl_coef"] = f"for --algo {algo}"
+    is_single = plays_once(config) and (method_named(algo).across_episodes or config.eval_episodes == 1)
+    if is_single and config.memory not in (None, "none"):
+        config, reasons["memory"] = replace(config, memory="none"), "with one episode"
     return Draft(config, set(file.defaulted & stored.keys() - flags.keys()), reasons)
 
 
@@ -58,6 +61,8 @@ def _outdated_defaults(file: ConfigFile, flags: Given) -> set[str]:
     ]
     changed += {"entropy_coef"} & flags.keys() & file.defaulted  # to give it at all turns --exploration off
     outdated = {each for name in changed for each in FOLLOWERS[name] or file.defaulted} & file.defaulted
+    if not now.lora_rank and all(FOLLOWERS[name] for name in changed):  # only its rate follows the optimiser
+        outdated -= {"lr"}
     if "entropy_coef" in outdated:  # an earlier release's had no followers, and today's needs them
         outdated |= file.predates & (FOLLOWERS["entropy_coef"] or set())
     return outdated

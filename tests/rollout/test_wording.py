@@ -1,16 +1,19 @@
 """What revision 3 says and accepts, and that stored runs keep what they had."""
 
+import json
+from dataclasses import fields
 from pathlib import Path
 
 import pytest
 
-from mage_fast import api
+from mage_fast import Step, api
 from mage_fast.envs.grid import numbered
 from mage_fast.envs.host.finding import env_factory
+from mage_fast.envs.host.worker import plain
 from mage_fast.records import Task
 from mage_fast.rollout.parsing import as_listed
 from mage_fast.rollout.prompts import Prompts, all_text, tagged_action
-from running import read, run
+from running import ending, read, run
 from scripted import Scripted
 
 pytestmark = pytest.mark.usefixtures("in_an_empty_folder")
@@ -130,6 +133,42 @@ def test_a_single_episode_is_not_announced_as_several(flags, is_announced):
     shown = AutoTokenizer.from_pretrained(f"{out}/model").decode(prompt)
     assert (OURS.rounds in shown, "Round 1" in shown) == (is_announced, is_announced)
     assert api.evaluate(out) == read(f"{out}/eval.json")
+
+
+def test_one_episode_of_evaluation_or_more_changes_no_prompt_of_a_stored_run():
+    run("--eval-trials 72 --iterations 12")
+    first = read("run/eval.json")["return_by_episode"][0]
+    assert api.evaluate("run", eval_episodes=1)["return_by_episode"] == [first]
+    run("--episodes 1 --memory history --iterations 3", "unbroken")
+    run("--episodes 1 --memory history --iterations 1", "single")
+    run("--episodes 1 --memory history --resume", "single")
+    run("--resume --iterations 3 --eval-episodes 3", "single", sizes="")
+    assert ending("single") == ending("unbroken")
+
+
+@pytest.mark.parametrize("is_marked", [True, False])
+def test_a_saved_model_keeps_its_wording_or_is_warned(is_marked, capsys):
+    run("--revision 2 --eval-trials 72")
+    if not is_marked:  # as 96aea9f left it
+        config = read("run/model/config.json")
+        del config["mage_fast_prompts"]["revision"]
+        Path("run/model/config.json").write_text(json.dumps(config))
+    assert api.evaluate("run/model", eval_trials=72) == read("run/eval.json")
+    assert read(run("--model run/model", "next") + "/config.json")["revision"] == 2
+    assert "was trained with" not in capsys.readouterr().err
+    run("--model run/model --revision 3", "moved")
+    assert "was trained with --revision 2" in capsys.readouterr().err
+
+
+def test_every_field_of_a_step_survives_a_worker():
+    step = Step("a", 1, True, True, False, "b", ("c",), "d", "e", {"f": 1}, True)
+    for name in (each.name for each in fields(Step)):
+        assert getattr(plain(step), name) == getattr(step, name) != getattr(Step(""), name)
+
+
+@pytest.mark.parametrize("env", ["kuhn", "minesweeper", "tictactoe"])
+def test_an_earlier_revision_of_a_game_may_still_share_a_worker(env):
+    assert env_factory(env, {}, revision=1)().thread_safe
 
 
 def test_tiny_learns_the_new_words_only_if_it_writes():

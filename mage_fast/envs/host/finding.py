@@ -34,7 +34,7 @@ OTHER_FORMS = ("openspiel:GAME", "gem:ID", "gym:module:Class", "module:Class", "
 ENV_NAMES = (*BUILT_IN, *OTHER_FORMS)
 
 
-_BARE_BOARD = {"_draw": staticmethod(str)}
+_BARE_BOARD = {"_draw_board": staticmethod(str)}
 # The attributes that built-in environments had up to a revision, which stored runs keep.
 _EARLIER: dict[int, dict[str, dict[str, object]]] = {
     1: {
@@ -46,7 +46,7 @@ _EARLIER: dict[int, dict[str, dict[str, object]]] = {
         "gym.Gem": {"revision": 1},
     },
     2: {
-        "kuhn.KuhnPoker": {"_goal": ""},
+        "kuhn.KuhnPoker": {"_goal_sentences": ""},
         "sokoban.Sokoban": _BARE_BOARD
         | {"_read_moves": staticmethod(lambda action: action.replace(",", " ").split())},
         "minesweeper.MineSweeper": _BARE_BOARD
@@ -74,6 +74,8 @@ def _as_of(revision: int, env_class: Any) -> Any:
         name = f"{base.__module__}.{base.__name__}".removeprefix("mage_fast.envs.")
         tables = [table.get(name, {}) for until, table in _EARLIER.items() if revision <= until]
         if attributes := {key: value for table in tables for key, value in table.items()}:
+            if base is env_class and hasattr(base, "thread_safe"):  # which is true of the class itself alone
+                attributes["thread_safe"] = base.__new__(base).thread_safe
             earlier = type(base.__name__, (base,), attributes)
             return earlier if base is env_class else type(env_class.__name__, (env_class, earlier), {})
     return env_class

@@ -126,4 +126,5 @@ def plain(result: Any) -> Any:
         plain(result.hint),
         plain(result.task),
         {plain(name): value for name, value in result.info.items()},
+        bool(result.well_formed),
     )

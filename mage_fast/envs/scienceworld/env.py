@@ -56,7 +56,7 @@ class ScienceWorld:
         reward, self._score = (score - self._score) * WIN_REWARD / FULL_SCORE, score
         if engine.is_won():
             return Step(f"{text}\nYou have completed the task.", reward, done=True, success=True)
-        return self._await_action(engine, text, reward)
+        return replace(self._await_action(engine, text, reward), well_formed=bool(action.strip()))
 
     def expert_action(self) -> str:
         turn = len(self._actions)
