@@ -39,7 +39,7 @@ _ADAPTERS_WITH_PROSE = _SMALL_ON_A_SHORT_GAME | {
     "eval_trials": 1008,
     "prose_kl": 0.2,
 }
-_WITH_ONE_MOVE = {"iterations": 30, "decay_iterations": 30}
+_WITH_ONE_MOVE = {"groups": 16, "eval_trials": 256, "iterations": 30, "decay_iterations": 30}
 
 # Each setting that the rules below read, and the defaults that it can move. None stands for all.
 FOLLOWERS: dict[str, set[str] | None] = {

@@ -158,7 +158,7 @@ def test_a_line_beyond_the_context_is_refused_before_the_run_starts():
 
 
 def test_replies_that_a_limit_cut_are_not_imitated(capsys):
-    out = run("--algo sft --env sokoban --max-context-tokens 200 --actions text")
+    out = run("--algo sft --env sokoban --max-context-tokens 320 --actions text")
     assert all(row["valid"] and row["stop_reason"] == "stop" for row in rows_of(out))
     assert "cut short by --max-context-tokens" in capsys.readouterr().err
 

@@ -232,7 +232,9 @@ def test_what_a_step_shows():
     assert re.fullmatch(r"You are in the middle of a room\..*", opening.text)
     assert "help" not in opening.legal_actions
     assert all(command in opening.hint for command in opening.legal_actions)
-    assert env.step("fly") == replace(opening, text="Nothing happens.", valid=False, task="")
+    assert env.step("fly") == replace(
+        opening, text="Nothing happens.", valid=False, task="", well_formed=True
+    )
     assert env.step(f" {env.expert_action().upper().replace(' ', '  ')}\n").text.startswith("You arrive at")
     assert "not ALFWorld scores" in env.caveat
 

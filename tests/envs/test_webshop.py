@@ -202,7 +202,9 @@ def test_options_outlast_a_section_but_not_the_product():
 def test_a_refused_action_changes_nothing(action):
     env = start("jacket")
     before, after = env.step("search[harlow]"), env.step(action)
-    assert after == replace(before, text=after.text, valid=False)
+    assert after == replace(
+        before, text=after.text, valid=False, well_formed=action in ("click[t02]", "click[buy now]")
+    )
 
 
 @pytest.mark.parametrize(("partial_credit", "reward"), [(False, 0), (True, 7.5)])

@@ -25,7 +25,7 @@ def run_example(name, more=""):
 
 
 def test_the_last_episodes_advantage():
-    trials = read(run_example("last_episode.py") + "/trials.jsonl")[:4]
+    trials = read(run_example("last_episode.py", "--group-size 16") + "/trials.jsonl")[:16]
     last = [5 * sum(row["reward"] for row in trial["rows"] if row["episode"] == 2) for trial in trials]
     assert len(set(last)) > 1
     assert [{row["advantage"] for row in trial["rows"]} for trial in trials] == [

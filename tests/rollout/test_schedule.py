@@ -49,8 +49,8 @@ def test_the_action_is_in_the_last_tags_outside_thinking(reply, action):
 
 @pytest.mark.parametrize("keep_reasoning", [True, False])
 def test_two_turns_have_the_ids_of_the_templates_own_rendering(keep_reasoning):
-    script = Scripted(episodes=1, keep_reasoning=keep_reasoning)
-    first, second = script.play(GO).rows
+    script = Scripted(keep_reasoning=keep_reasoning)
+    first, second, *_ = script.play(GO).rows
     opening = f"Say go.\n{OURS.rounds}\n{OURS.reply_in_tags}\n\nThe task.\n\nRound 1:\nStart."
     request = f"\n{OURS.each_turn} {OURS.example_of('go')}"
     later = [

@@ -167,7 +167,7 @@ def test_advantages_that_cannot_be_trusted_are_refused(body, problem):
     [
         ("--advantage mine.py:advantage --reward-scale 2", "--reward-scale has no effect on the advantages"),
         ("--loss mine.py:loss --clip-high 0.3", "--clip-high has no effect with --loss"),
-        ("--memory mine.py:memory --episodes 1", "--memory has no effect on training"),
+        ("--memory mine.py:memory --episodes 1 --eval-episodes 2", "--memory has no effect on training"),
         ("--clip-high 0.3", "--clip-high has no effect with --updates-per-iteration 1"),
         ("--config mine.yaml", "--clip-low has no effect with --updates-per-iteration 1"),
         ("--loss own.py:g", "--loss own.py:g gave no token a gradient"),

@@ -82,7 +82,7 @@ TUNED = ("optimiser", "tree_baseline", "lr", "exploration", "prose_kl", "groups"
         ("smol-kuhn", {"lora_rank": 16}, ("muon", True, 1.5e-3, 0.3, 0, 18, 100)),
         ("smol-kuhn", {"lora_rank": 16, "entropy_coef": 2}, ("adamw", False, 4e-4, 0, 0, 18, 100)),
         ("smol-kuhn", {"lora_rank": 16, "reasoning_tokens": 4}, ("muon", True, 1.2e-3, 0.35, 0.2, 36, 120)),
-        ("smol-notes", {}, ("muon", True, 1.2e-3, 0.35, 0.2, 36, 30)),
+        ("smol-notes", {}, ("muon", True, 1.2e-3, 0.35, 0.2, 16, 30)),
         ("smol-notes", {"env": "kuhn"}, ("muon", True, 1.2e-3, 0.35, 0.2, 36, 120)),
         ("smol-notes", {"env": "toy_envs:Doors"}, ("muon", True, 1.2e-3, 0.35, 0.2, 36, 120)),
         ("smol-notes", {"lora_rank": 0}, ("adamw", False, 3e-5, 0.1, 0, 16, 150)),
@@ -146,7 +146,7 @@ def test_a_preset_runs_with_a_small_model_and_small_sizes(preset, model):
     ship(STRIPS_THINKING)
     # ALFWorld's evaluation loads a dozen games, so it runs once.
     tested = 2 if "alfworld" not in preset or (preset, model) == ("lamer-alfworld", "shipped") else 0
-    sizes = "--groups 2 --group-size 2 --iterations 1 --max-reply-tokens 4 --max-turns 2"
+    sizes = "--groups 2 --group-size 2 --iterations 1 --max-reply-tokens 4 --max-turns 2 --eval-episodes 3"
     out = run(f"{preset} --model {model} --env-workers 0 --eval-trials {tested}", sizes=sizes)
     assert read(f"{out}/config.json")["thinking"] == (model == "shipped" and preset.startswith("mage"))
     assert read(f"{out}/metrics.jsonl")[0]["sampled_tokens"] > 0

@@ -25,7 +25,7 @@ pytestmark = pytest.mark.usefixtures("in_an_empty_folder")
     [
         ({"lr": 0.5}, "--lr was 0.0025, and is now 0.5"),
         ({"seed": 1}, "--seed was 0, and is now 1"),
-        ({"revision": 1}, "--revision was 2, and is now 1"),
+        ({"revision": 1}, "--revision was 3, and is now 1"),
         ({"env_option": {"redeal": True}}, "--env-option was {}, and is now {'redeal': True}"),
     ],
 )

@@ -56,7 +56,8 @@ class ScienceWorld:
         reward, self._score = (score - self._score) * WIN_REWARD / FULL_SCORE, score
         if engine.is_won():
             return Step(f"{text}\nYou have completed the task.", reward, done=True, success=True)
-        return replace(self._await_action(engine, text, reward), well_formed=bool(action.strip()))
+        step = self._await_action(engine, text, reward)
+        return step if step.valid else replace(step, well_formed=bool(action.strip()))
 
     def expert_action(self) -> str:
         turn = len(self._actions)
