@@ -1,6 +1,7 @@
 """Plays the fixed test tasks: as trained, against what was held out, and with the memory withheld."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from statistics import fmean
 from typing import Any, TypeAlias
@@ -44,10 +45,12 @@ def evaluate(
         name: partial(test.part, rollout, f"{_MAIN} against {name}", {name: 1.0}) for name in env.held_out
     }
     variants = {
-        name: partial(test.part, _moved_to(variant, rollout), f"{_MAIN} with {name}", variant.population)
+        name: partial(test.variant, rollout, variant, f"{_MAIN} with {name}")
         for name, variant in env.variants.items()
     }
     controls = {str(kind): partial(test.control, rollout, trials, kind) for kind in _withheld(rollout)}
+    may_vary = settings.eval_temperature > 0 or rollout.schedule.settings.revision < 3
+    spread = {"diversity": partial(test.diversity, rollout)} if may_vary else {}
     return {
         "format": FORMAT,
         **_describe(rollout, trials, env.population),
@@ -57,7 +60,7 @@ def evaluate(
         "held_out": surviving(held_out),
         "variants": surviving(variants),
         "without": surviving(controls),
-        "diversity": surviving({"diversity": partial(test.diversity, rollout)}).get("diversity"),
+        "diversity": surviving(spread).get("diversity"),
         "failed_trials": rollout.failures.count - failed_before,
         "caveat": env.caveat,
     }
@@ -83,7 +86,7 @@ class _Test:
     """The test tasks, and how they are sampled."""
 
     def __init__(self, settings: EvaluationSettings, phase: Phase) -> None:
-        self._count, self._phase = settings.eval_trials, phase
+        self._settings, self._count, self._phase = settings, settings.eval_trials, phase
         self._sampling = _sampling(settings)
 
     def play(self, rollout: Rollout, name: str, population: dict[str, float]) -> list[Trial]:
@@ -96,6 +99,13 @@ class _Test:
 
     def part(self, rollout: Rollout, name: str, population: dict[str, float]) -> Part:
         return _describe(rollout, self.play(rollout, name, population), population)
+
+    def variant(self, rollout: Rollout, variant: EnvSpec, name: str) -> Part:
+        """An evaluation that plays each of its environment's cases once does so with the variant's too."""
+        env = rollout.schedule.env
+        is_census = self._count == env.cases > 1 and not env.population
+        test = _Test(replace(self._settings, eval_trials=variant.cases), self._phase) if is_census else self
+        return test.part(_moved_to(variant, rollout), name, variant.population)
 
     def control(self, rollout: Rollout, trials: Sequence[Trial], withheld: Withheld) -> Part:
         """The same tasks and seeds again, so that a trial and its control part only where memory begins."""

@@ -52,6 +52,21 @@ PRESETS: dict[str, dict[str, Any]] = {
         "temperature": 0.6,  # most notes then repeat another's, and cost nothing in the tree
         "lora_rank": 16,
     },
+    "smol-alfworld": {
+        **_SMOL,
+        "env": "alfworld",
+        "env_option": {"show_commands": False},  # they would be nine tenths of the tokens
+        "algo": "sft",
+        "prompt_format": "plain",
+        "max_turns": 50,
+        "groups": 4,
+        "iterations": 80,
+        "decay_iterations": 80,
+        "lr": 2e-4,
+        "eval_trials": 140,  # so each game is played once
+        "eval_episodes": 1,
+        "eval_temperature": 0.0,
+    },
     "mage-kuhn": {
         **_MAGE_GAME,
         "env": "kuhn",

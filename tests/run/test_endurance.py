@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from mage_fast import train
+from places import ROOT
 from running import SMALL, ending
 
 pytestmark = pytest.mark.usefixtures("in_an_empty_folder")
@@ -91,18 +92,7 @@ def test_a_run_goes_on_when_the_reader_of_its_output_has_gone():
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_memory_stays_flat_over_2000_iterations():
     """Free-text notes keep the prompts new, which is what fills a cache."""
-    resident_mib = []
-    with start(
-        "--iterations 100000 --memory both --max-reply-tokens 3 --entropy-coef 50 --log-trials 1"
-    ) as process:
-        try:
-            for mark in (500, 1000, 1500, 2000):
-                while iterations_logged("run") < mark:
-                    assert process.poll() is None
-                    time.sleep(0.5)
-                pages = int(Path(f"/proc/{process.pid}/statm").read_text().split()[1])
-                resident_mib.append(pages * os.sysconf("SC_PAGE_SIZE") / 2**20)
-        finally:
-            process.kill()
-    print("resident MiB:", resident_mib)
-    assert resident_mib[-1] - resident_mib[0] < 10
+    script = ROOT / "tests/support/resident_sizes.py"
+    printed = subprocess.check_output([sys.executable, script], text=True).splitlines()
+    first, _, _, last = (float(line.split()[1]) for line in printed if line.startswith("held"))
+    assert last - first < 5

@@ -3,11 +3,14 @@
 For speed this reaches into the engine's private parts. A test plays it beside an untouched engine.
 """
 
+import functools
 import re
 import sys
 import traceback
+from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass
 from typing import Any
+from unittest.mock import patch
 
 from mage_fast.base.errors import UsageError, one_line
 from mage_fast.envs.alfworld.games import Game
@@ -53,16 +56,22 @@ class Engine:
         return _view(state)
 
     def plan(self) -> list[str]:
-        return plan(self._env._pddl_state, self._env._entity_infos)
+        from fast_downward import pddl2sas
+
+        world = self._env._pddl_state
+        if world.sas_replan is world.sas:
+            with _own_arguments():
+                world.sas_replan = pddl2sas(world._logic.domain, world.pddl_problem, optimize=True)[1]
+        return plan(world, self._env._entity_infos)
 
     def _load(self, game: Game) -> None:
+        """The engine would translate the game a second time for the planner, which few runs use."""
+        import fast_downward
         from alfworld.agents.environment.alfred_tw_env import AlfredDemangler
 
-        argv = sys.argv
-        try:
+        translate = functools.cache(fast_downward.pddl2sas)
+        with _own_arguments(), patch.object(fast_downward, "pddl2sas", lambda *game, **_: translate(*game)):
             AlfredDemangler(self._env).load(asdict(game))
-        finally:
-            sys.argv = argv  # the PDDL translator replaces it
         self._first_facts = list(self._env._pddl_state.facts)
         _fill_templates_directly(self._env._logic)
 
@@ -98,6 +107,11 @@ def borrow(game: Game) -> Engine:
 
 def give_back(engine: Engine) -> None:
     _idle.append(engine)
+
+
+def _own_arguments() -> AbstractContextManager[object]:
+    """The PDDL translator replaces them."""
+    return patch.object(sys, "argv", sys.argv)
 
 
 def _view(state: Any) -> View:

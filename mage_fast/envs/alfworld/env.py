@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from typing import Literal
 
 from mage_fast.base.errors import UsageError, unknown_name
 from mage_fast.envs.alfworld.dataset import Dataset
@@ -18,6 +19,7 @@ from mage_fast.envs.alfworld.games import (
     parse_task_types,
 )
 from mage_fast.envs.alfworld.generator import Generator
+from mage_fast.envs.alfworld.searcher import Lost, Searcher
 from mage_fast.envs.protocol import Split, Step
 
 WIN_REWARD = 10.0
@@ -29,13 +31,21 @@ class AlfWorld:
     max_turns = 30
     default_workers = 8
     default_data: str | None = "~/.cache/alfworld"  # where alfworld-download puts it
+    _usual_expert = "searcher"
     rules = (
         "You do a household task in one room, by typing one command a turn. "
         "You see what a receptacle holds once you go to it, and open it if it is closed. "
         "You carry one object at a time."
     )
 
-    def __init__(self, task_types: str = ",".join(TASK_TYPES), test_split: str = "valid_seen") -> None:
+    def __init__(
+        self,
+        task_types: str = ",".join(TASK_TYPES),
+        test_split: str = "valid_seen",
+        expert: Literal["searcher", "planner"] | None = None,
+        show_commands: bool = True,
+    ) -> None:
+        self._expert, self._shows_commands = expert or self._usual_expert, show_commands
         types = parse_task_types(task_types)
         if test_split not in TEST_SPLITS:
             raise unknown_name("test_split", test_split, TEST_SPLITS)
@@ -69,7 +79,7 @@ class AlfWorld:
         room, found, goal = self._view.feedback.removeprefix(_BANNER).rpartition(_TASK_OPENING)
         if not found:
             raise UsageError(f'{self._game.source}: the "intro" of its grammar lacks "{_TASK_OPENING}"')
-        self._seen = room.strip()
+        self._seen, self._searcher = room.strip(), Searcher(room, goal)
         return self._show(self._seen, task=found + goal.strip())
 
     def step(self, action: str) -> Step:
@@ -79,12 +89,22 @@ class AlfWorld:
         self._view = self._engine.step(command)
         self._plan = self._plan[1:] if self._plan[:1] == [command] else []
         self._seen = self._view.feedback.strip()
+        self._searcher.observe(command, self._seen)
         if self._view.won:
             return Step(self._seen, reward=WIN_REWARD, done=True, success=True)
         return self._show(self._seen)
 
     def expert_action(self) -> str:
-        """The planner's next command. It knows where everything is, so it never searches."""
+        if self._expert == "planner":
+            return self._planners_action()
+        try:
+            return self._searcher.action(self._view.commands)
+        except Lost as reason:
+            raise UsageError(
+                f"{self._game.source}: the expert is stuck, as {reason}; try --env-option expert=planner"
+            ) from None
+
+    def _planners_action(self) -> str:
         self._plan = self._plan or self._engine.plan()
         if not self._plan:
             raise UsageError(f"{self._game.source}: the planner finds no way to finish the task")
@@ -98,4 +118,5 @@ class AlfWorld:
         hint = f"Commands: {', '.join(legal)}"
         # The commands tell apart states that read alike, such as one shelf with full and with empty hands.
         anchor = f"{self._seen}\n{hint}"
+        hint = hint if self._shows_commands else ""
         return Step(text, valid=valid, anchor=anchor, legal_actions=legal, hint=hint, task=task)

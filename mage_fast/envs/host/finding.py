@@ -47,6 +47,7 @@ _EARLIER: dict[int, dict[str, dict[str, object]]] = {
     },
     2: {
         "kuhn.KuhnPoker": {"_goal_sentences": ""},
+        "alfworld.env.AlfWorld": {"_usual_expert": "planner"},
         "sokoban.Sokoban": _BARE_BOARD
         | {"_read_moves": staticmethod(lambda action: action.replace(",", " ").split())},
         "minesweeper.MineSweeper": _BARE_BOARD
