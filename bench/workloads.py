@@ -72,7 +72,7 @@ class Workload:
 
     def credited(self, trials: Sequence[Trial], backend: Backend = "reference") -> list[CreditedRow]:
         credit = credit_of(MAGE, self.settings().algorithm.credit, backend)
-        return assign_credit(trials, credit, lambda group: MAGE.advantages(group, credit))
+        return assign_credit(trials, lambda _: credit, MAGE.advantages)
 
     def trials(self) -> Iterator[_Trial]:
         env, settings = (

@@ -40,9 +40,12 @@ def _check_env(config: Config) -> bool:
         say(env.caveat)
     all_passed = True
     with closing(env), closing(elsewhere):
-        for check, status, detail, trace in examine(env, elsewhere):
-            say(f"{check:<15}{status:<8}{detail}\n{trace}".rstrip())
-            all_passed &= status != "FAILED"
+        for name, *pair in zip(env.parts or [""], env.singly(), elsewhere.singly(), strict=True):
+            if name:
+                say(f"\n{name}")
+            for check, status, detail, trace in examine(*pair):
+                say(f"{check:<15}{status:<8}{detail}\n{trace}".rstrip())
+                all_passed &= status != "FAILED"
     return all_passed
 
 

@@ -62,6 +62,8 @@ def _show_outcome(trial: Trial) -> None:
     for number, episode in enumerate(trial.episodes, start=1):
         ending = ", won" if episode.success else ", out of context" if episode.overflowed else ""
         say(f"Episode {number}: reward {episode.reward:+g}{ending}")
+    if trial.env is not None:
+        say(f"The environment was {trial.env}.")
     if trial.opponent is not None:
         say(f"The opponent was {trial.opponent}.")
 

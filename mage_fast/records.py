@@ -11,6 +11,7 @@ from mage_fast.base.waiting import Result, Wait
 
 Split = Literal["train", "test"]
 ANY_TOKEN: Tokens = ()  # in place of the allowed tokens, where a reply reasons before it chooses
+SNAPSHOT = "snapshot-"  # and the iteration after which it was taken: an opponent's name
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,7 @@ class Task:
     split: Split
     opponent: str | None = None  # None, like the seat, in a game for one
     seat: int | None = None
+    env: str | None = None  # which of a mixture's
 
 
 class Choices:
@@ -55,6 +57,7 @@ class Request:
     choices: Choices | None = None  # None for free text
     is_reflection: bool = False  # for whoever answers in the model's place
     stop_ids: frozenset[int] = frozenset()  # that end this free text, beside the model's own
+    by_opponent: bool = False  # it is for the model in the other seat
 
 
 @dataclass(frozen=True, slots=True)
@@ -136,6 +139,10 @@ class Trial:
     def seat(self) -> int | None:
         return self.task.seat
 
+    @property
+    def env(self) -> str | None:
+        return self.task.env
+
 
 @dataclass(frozen=True, slots=True)
 class CreditedRow:
@@ -180,6 +187,7 @@ class RewardStats(Returns):
     ceilings: dict[str, float]
     reward_deviation: float
     entropy_share: float | None
+    return_by_env: dict[str, float] | None = None
 
 
 @dataclass(frozen=True)

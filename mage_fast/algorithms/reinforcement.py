@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
 from functools import partial
 from statistics import fmean
 from typing import Any, TypeAlias
@@ -11,6 +12,7 @@ import numpy as np
 import torch
 
 from mage_fast.algorithms.credit import Credit
+from mage_fast.algorithms.league import League
 from mage_fast.algorithms.method import Progress, RewardMethod, UpdateResult
 from mage_fast.algorithms.state import State
 from mage_fast.base import ranks
@@ -18,14 +20,14 @@ from mage_fast.base.user_code import Hook
 from mage_fast.envs.host.tasks import training_groups
 from mage_fast.model.policy import Policy
 from mage_fast.records import CreditedRow, RewardStats, Sampling, Trial
-from mage_fast.rollout.groups import Rollout, mean_returns
+from mage_fast.rollout.groups import Rollout, by_env, mean_returns, reward_deviation, reward_unit
 from mage_fast.settings.defaults import TEXT_ENTROPY_COEF
 from mage_fast.settings.resolved import AlgorithmSettings, CreditSettings
 from mage_fast.update.learner import Learner, Loss
 from mage_kernels.backend import Backend
 from mage_kernels.group_normalise import group_normalise
 
-Advantages: TypeAlias = Callable[[list[Trial]], list[list[float]]]
+Advantages: TypeAlias = Callable[[list[Trial], Credit], list[list[float]]]
 _LARGEST_ADVANTAGE = torch.finfo(torch.float32).max
 
 
@@ -38,40 +40,59 @@ class Reinforcement:
         settings: AlgorithmSettings,
         loss: Loss,
         advantage_hook: Hook | None,
+        league: League | None = None,
     ) -> None:
-        self._rollout, self._settings = rollout, settings
+        self._rollout, self._settings, self._league = rollout, settings, league
         self._credit = credit_of(method, settings.credit, policy.kernels.group_normalise)
-        self._advantages: Advantages = lambda group: method.advantages(group, self._credit)
+        self._advantages: Advantages = method.advantages
         if advantage_hook:
-            self._advantages = partial(users_advantages, advantage_hook)
+            self._advantages = lambda group, _: users_advantages(advantage_hook, group)
         # The bonus that keeps a few choices open would turn free text into noise.
         for_prose = TEXT_ENTROPY_COEF if rollout.schedule.settings.actions == "choice" else None
         self._learner = Learner(policy, settings.update, loss, for_prose)
-        self._ceilings = rollout.ceilings(rollout.schedule.env.population)
-        self.state = State({"policy": self._learner})
+        self._ceilings = {} if league else rollout.ceilings(rollout.schedule.env.population)
+        self.state = State({"policy": self._learner}, snapshots=league.tensors() if league else {})
 
     def collect(self, iteration: int, progress: Progress) -> list[Trial]:
-        groups = training_groups(self._rollout.schedule.env, self._settings.tasks, iteration)
+        rollout = self._rollout.joined_by(self._league.members(iteration) if self._league else {})
+        groups = training_groups(rollout.schedule.env, self._settings.tasks, iteration)
         sampling = Sampling(self._settings.update.temperature)
-        return self._rollout.play(groups, iteration, sampling, progress(sum(map(len, groups))))
+        return rollout.play(groups, iteration, sampling, progress(sum(map(len, groups))))
 
     def learn(self, trials: Sequence[Trial], iteration: int) -> UpdateResult:
-        rows = assign_credit(trials, self._credit, self._advantages)
+        mixed = by_env(trials)
+        credits = {name: self._evened_credit(name, some) for name, some in mixed.items()}
+        rows = assign_credit(
+            trials, lambda trial: credits.get(str(trial.env), self._credit), self._advantages
+        )
         play = RewardStats(
             **vars(mean_returns(trials, self._settings.credit.episodes)),
             return_by_opponent=_last_return_by_opponent(trials),
             ceilings=self._ceilings,
-            reward_deviation=_reward_deviation(trials),
+            reward_deviation=reward_deviation(trials),
             entropy_share=_entropy_share(rows),
+            return_by_env={name: _last_return(some) for name, some in mixed.items()} or None,
         )
         unit = advantage_unit(self._settings, play) if self._settings.update.exploration else 1.0
-        return UpdateResult(rows, self._learner.update(rows, iteration, unit), play)
+        update = self._learner.update(rows, iteration, unit)
+        if self._league:
+            self._league.iteration_ended(iteration)
+        return UpdateResult(rows, update, play)
+
+    def _evened_credit(self, env: str, trials: Sequence[Trial]) -> Credit:
+        """In a mixture, so that large rewards in one environment do not drown another's."""
+        settings = self._credit.settings
+        sign = np.sign(self._rollout.schedule.env.parts[env].reward_scale).item()
+        scale = sign * settings.reward_scale / reward_unit(trials)
+        return replace(self._credit, settings=replace(settings, reward_scale=scale))
 
 
 def advantage_unit(settings: AlgorithmSettings, play: RewardStats) -> float:
     """The size of the advantages. Where all rewards tie, those still differ between episodes by as much."""
     if settings.credit.divide_by_std:
         return 1.0
+    if play.return_by_env:
+        return abs(settings.credit.reward_scale) or 1.0
     return (
         abs(settings.credit.reward_scale * (play.reward_deviation or play.return_by_episode[0] or 0)) or 1.0
     )
@@ -81,19 +102,23 @@ def credit_of(method: RewardMethod, settings: CreditSettings, backend: Backend) 
     return Credit(settings, method.payouts, partial(centred, backend=backend))
 
 
-def assign_credit(trials: Sequence[Trial], credit: Credit, advantages: Advantages) -> list[CreditedRow]:
+def assign_credit(
+    trials: Sequence[Trial], credit_for: Callable[[Trial], Credit], advantages: Advantages
+) -> list[CreditedRow]:
     """All the trials' rows, in order."""
     groups: dict[int, list[Trial]] = {}
     for trial in trials:
         groups.setdefault(trial.group, []).append(trial)
     # On one rank, so that all agree even on a function that is random or keeps state.
-    found = ranks.from_leader(lambda: {number: advantages(group) for number, group in groups.items()})
+    found = ranks.from_leader(
+        lambda: {number: advantages(group, credit_for(group[0])) for number, group in groups.items()}
+    )
     remaining = {number: iter(by_trial) for number, by_trial in found.items()}
     return [
         CreditedRow(row, trial.group, value, advantage)
         for trial in trials
         for row, value, advantage in zip(
-            trial.rows, credit.returns(trial), next(remaining[trial.group]), strict=True
+            trial.rows, credit_for(trial).returns(trial), next(remaining[trial.group]), strict=True
         )
     ]
 
@@ -142,12 +167,6 @@ def _shown(value: object) -> str:
     return f"a list of {len(value)}" if isinstance(value, list) else f"{value!r:.60}"
 
 
-def _reward_deviation(trials: Sequence[Trial]) -> float:
-    """Of all episodes. It is 0 if they are equal but for rounding."""
-    rewards = np.array([episode.reward for trial in trials for episode in trial.episodes], dtype=float)
-    return 0.0 if np.allclose(rewards, rewards[0], rtol=1e-9, atol=0) else float(rewards.std())
-
-
 def _entropy_share(rows: Sequence[CreditedRow]) -> float | None:
     """The choices' entropy over the most that they could have, estimated from the tokens that were drawn."""
     surprise = most = 0.0
@@ -159,6 +178,12 @@ def _entropy_share(rows: Sequence[CreditedRow]) -> float | None:
 
 
 def _last_return_by_opponent(trials: Sequence[Trial]) -> dict[str, float]:
+    met: dict[str, list[Trial]] = {}
+    for trial in (trial for trial in trials if trial.opponent is not None):
+        met.setdefault(": ".join(filter(None, (trial.env, trial.opponent))), []).append(trial)
+    return {name: _last_return(met[name]) for name in sorted(met)}
+
+
+def _last_return(trials: Sequence[Trial]) -> float:
     """In the last episode that each trial played."""
-    names = sorted({trial.opponent for trial in trials if trial.opponent is not None})
-    return {name: fmean(t.episodes[-1].reward for t in trials if t.opponent == name) for name in names}
+    return fmean(trial.episodes[-1].reward for trial in trials)

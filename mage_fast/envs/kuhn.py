@@ -3,14 +3,23 @@
 import random
 
 from mage_fast.envs.kuhn_ceilings import best_chips
-from mage_fast.envs.kuhn_rules import BET_CHANCE, CARDS, DEALS, SHOWDOWN_STAKES, chips_won, is_over
+from mage_fast.envs.kuhn_rules import (
+    BET_CHANCE,
+    CARDS,
+    DEALS,
+    MIXED,
+    SHOWDOWN_STAKES,
+    chips_won,
+    is_over,
+    mixed_strategy,
+)
 from mage_fast.envs.population import parse_population, whole_shares
-from mage_fast.envs.protocol import Split, Step
+from mage_fast.envs.protocol import MODEL, Split, Step
 
 _MOVES = {"PASS": "p", "BET": "b"}
 _ACTIONS = tuple(_MOVES)
 _MAX_ENUMERATED = 8  # episodes; this many can take seconds
-_OPPONENT_VERBS = {"p": "check", "b": "bet", "pp": "check", "pb": "bet", "bp": "fold", "bb": "call"}
+_VERBS = {"p": "check", "b": "bet", "pp": "check", "pb": "bet", "bp": "fold", "bb": "call"}
 
 
 class KuhnPoker:
@@ -23,7 +32,7 @@ class KuhnPoker:
     _goal_sentences = "If nobody folds, the higher card takes the pot. Win all the chips that you can. "
 
     def __init__(self, opponents: str = "conservative,aggressive,intermediate", redeal: bool = False) -> None:
-        self.population = parse_population(opponents, tuple(BET_CHANCE))
+        self.population = parse_population(opponents, (*BET_CHANCE, MIXED))
         self.held_out = () if "nash" in self.population else ("nash",)
         self.redeal = redeal
         self.rules = (
@@ -35,7 +44,9 @@ class KuhnPoker:
     def reset(self, seed: int, split: Split, opponent: str = "nash", seat: int = 0) -> Step:
         """With six deals there is nothing to hold out, so both splits have them all."""
         self._rng = random.Random(seed)
-        self._bet_chance, self._seat = BET_CHANCE[opponent], seat
+        self._seat, self._has_bot = seat, opponent != MODEL
+        if self._has_bot:
+            self._bet_chance = mixed_strategy(seed) if opponent == MIXED else BET_CHANCE[opponent]
         self._deal = DEALS[seed % len(DEALS)]
         return self._start()
 
@@ -49,15 +60,15 @@ class KuhnPoker:
         if move is None:
             return self._await_move("Play PASS or BET.", valid=False)
         self._line += move
-        if is_over(self._line):
-            return self._finish("They show" if self._line in SHOWDOWN_STAKES else "")
-        answer = f"They {self._opponent_moves()}"
-        if not is_over(self._line):
-            return self._await_move(answer)
-        return self._finish(f"{answer} with" if self._line in SHOWDOWN_STAKES else f"{answer}.")
+        return self._next_step()
+
+    def last_step_for_opponent(self) -> Step:
+        return self._finish(1 - self._seat)
 
     def ceilings(self, population: dict[str, float], episodes: int) -> dict[str, float]:
         """The most chips to expect in the last episode, for a player who knows the population."""
+        if MIXED in population:  # too many strategies to go through
+            return {}
         shares = tuple(whole_shares(population).items())
         horizons = {"memoryless": 1} | ({"optimal": episodes} if episodes <= _MAX_ENUMERATED else {})
         return {name: float(best_chips(shares, self.redeal, length)) for name, length in horizons.items()}
@@ -66,19 +77,34 @@ class KuhnPoker:
         self._line = ""
         # Drawn whether or not they are used, so later deals do not depend on how this hand is played.
         self._luck = self._rng.random(), self._rng.random(), self._rng.random()
-        opening = "you start" if self._seat == 0 else f"they {self._opponent_moves()}"
-        return self._await_move(f"Card {CARDS[self._deal[0]]}, {opening}")
+        return self._next_step()
 
-    def _opponent_moves(self) -> str:
-        bets = self._luck[len(self._line)] < self._bet_chance[self._line][self._deal[1]]
-        self._line += "b" if bets else "p"
-        return _OPPONENT_VERBS[self._line[-2:]]
+    def _next_step(self) -> Step:
+        if self._has_bot and len(self._line) % 2 != self._seat and not is_over(self._line):
+            bets = self._luck[len(self._line)] < self._bet_chance[self._line][self._deal[1]]
+            self._line += "b" if bets else "p"
+        if is_over(self._line):
+            return self._finish(self._seat)
+        if len(self._line) > 1:
+            return self._await_move(f"They {_VERBS[self._line]}")
+        opening = f"they {_VERBS[self._line]}" if self._line else "you start"
+        return self._await_move(f"Card {CARDS[self._cards(len(self._line))[0]]}, {opening}")
+
+    def _cards(self, seat: int) -> tuple[int, ...]:
+        """That seat's, and then the other's."""
+        return self._deal if seat == self._seat else self._deal[::-1]
 
     def _await_move(self, text: str, valid: bool = True) -> Step:
-        return Step(text, valid=valid, anchor=f"{CARDS[self._deal[0]]}:{self._line}", legal_actions=_ACTIONS)
+        seat = len(self._line) % 2
+        anchor = f"{CARDS[self._cards(seat)[0]]}:{self._line}"
+        return Step(text, valid=valid, anchor=anchor, legal_actions=_ACTIONS, for_opponent=seat != self._seat)
 
-    def _finish(self, text: str) -> Step:
+    def _finish(self, seat: int) -> Step:
+        card, other = self._cards(seat)
+        news = f"They {_VERBS[self._line[-2:]]}" if len(self._line) % 2 == seat else ""  # if they moved last
         if self._line in SHOWDOWN_STAKES:
-            text = f"{text} {CARDS[self._deal[1]]}."
-        chips = chips_won(self._line, self._seat, *self._deal)
+            text = f"{news} with {CARDS[other]}." if news else f"They show {CARDS[other]}."
+        else:
+            text = news and f"{news}."
+        chips = chips_won(self._line, seat, card, other)
         return Step(text, reward=float(chips), done=True, success=chips > 0)

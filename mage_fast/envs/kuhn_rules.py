@@ -1,5 +1,6 @@
 """Kuhn poker's payoffs and opponents. A line is the moves so far, as a string of p (pass) and b (bet)."""
 
+import random
 from fractions import Fraction
 from itertools import permutations
 
@@ -28,6 +29,20 @@ BET_CHANCE: dict[str, dict[str, tuple[Fraction | int, ...]]] = {
         "pb": (0, _BLUFF + _THIRD, 1),
     },
 }
+
+
+MIXED = "mixed"
+_QUARTERS = tuple(Fraction(quarters, 4) for quarters in range(5))
+
+
+def mixed_strategy(seed: int) -> dict[str, tuple[Fraction | int, ...]]:
+    """One of 78,125. None is an equilibrium, as those all need a chance of one third.
+
+    It never calls with a jack, and never gives up or checks down a king.
+    """
+    rng = random.Random(f"strategy {seed}")
+    j, q, k, j_second, q_second, q_calls, q_calls_later = rng.choices(_QUARTERS, k=7)
+    return {"": (j, q, k), "p": (j_second, q_second, 1), "b": (0, q_calls, 1), "pb": (0, q_calls_later, 1)}
 
 
 def is_over(line: str) -> bool:

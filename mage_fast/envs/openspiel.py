@@ -3,6 +3,7 @@
 import functools
 import random
 from collections import Counter
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ import numpy as np
 from mage_fast.base.errors import UsageError, needs_extra, one_line, unknown_name
 from mage_fast.base.seeds import derive_seed
 from mage_fast.envs.population import parse_population
-from mage_fast.envs.protocol import Split, Step
+from mage_fast.envs.protocol import MODEL, Split, Step
 
 SIMULATIONS = {"random": 0, "mcts-10": 10, "mcts-100": 100, "mcts-1000": 1000}
 STRONGEST = "mcts-1000"
@@ -49,62 +50,87 @@ class OpenSpiel:
 
     def reset(self, seed: int, split: Split, opponent: str = "random", seat: int = 0) -> Step:
         """An opponent is held out, and no positions are."""
-        self._seed, self._seat, self._simulations = seed, seat, SIMULATIONS[opponent]
+        self._seed, self._seat, self._simulations = seed, seat, SIMULATIONS.get(opponent, 0)
+        self._has_bot = opponent != MODEL
+        self._ever_listed: dict[str, int] = {}  # OpenSpiel cannot always name a move that is not legal
         self._chance = random.Random(derive_seed(seed, "chance"))
         self._opponent_rng = random.Random(derive_seed(seed, "opponent"))
         for _ in range(_MAX_OPENINGS):  # the opponent may fold before the player has had a turn
-            self._state = self._game.new_initial_state()
-            news = self._play_others()
+            self._state, self._news = self._game.new_initial_state(), ["", ""]
+            self._play_others()
             if not self._state.is_terminal():
-                self._opening = self._state, self._chance.getstate(), news
+                self._opening = self._state, self._chance.getstate(), self._news
                 return self.restart()
         raise UsageError(f"openspiel:{self._game} ends before player {seat} has a turn, against {opponent}")
 
     def restart(self) -> Step:
         """The opening and the later luck stay. The opponent's later moves are drawn afresh."""
         state, chance, news = self._opening
-        self._state = state.clone()
+        self._state, self._news = state.clone(), list(news)
         self._chance.setstate(chance)
-        return self._await_move(f"{news}\n{self._view()}", task=f"You are player {self._seat}.")
+        self._has_had_a_turn: set[int] = set()
+        return self._next_turn()
 
     def step(self, action: str) -> Step:
         move = _find_move(action, self._moves())
         if move is None:
-            return self._await_move("That is not a legal move.", valid=False)
-        self._state.apply_action(move)
-        news = self._play_others()
-        text = f"{news}\n{self._view()}"
-        if not self._state.is_terminal():
-            return self._await_move(text)
-        returns = self._state.returns()
-        own, theirs = returns[self._seat], returns[1 - self._seat]
-        return Step(text.strip("\n"), reward=own, done=True, success=own > theirs)
+            refusal = self._await_move("That is not a legal move.", valid=False)
+            return replace(refusal, well_formed=_find_move(action, self._ever_listed) is not None)
+        self._apply(move)
+        self._play_others()
+        return self._ending(self._seat) if self._state.is_terminal() else self._next_turn()
+
+    def last_step_for_opponent(self) -> Step:
+        return self._ending(1 - self._seat)
 
     def expert_action(self) -> str:
-        rng = random.Random(derive_seed(self._seed, "expert", self._view()))
+        rng = random.Random(derive_seed(self._seed, "expert", self._view(self._seat)))
         chosen = choose_move(self._state, SIMULATIONS[STRONGEST], rng)
         return next(name for name, move in self._moves().items() if move == chosen)
 
-    def _play_others(self) -> str:
-        """Plays chance and the opponent up to the player's turn. Returns what the player is told of it."""
-        state, news = self._state, []
-        while not state.is_terminal() and state.current_player() != self._seat:
+    def _play_others(self) -> None:
+        """Plays chance, and the opponent if that is a bot."""
+        state = self._state
+        while not state.is_terminal():
             if state.is_chance_node():
                 outcomes, chances = zip(*state.chance_outcomes(), strict=True)
-                who, move = "Chance:", self._chance.choices(outcomes, chances)[0]
+                self._apply(self._chance.choices(outcomes, chances)[0])
+            elif self._has_bot and state.current_player() != self._seat:
+                self._apply(choose_move(state, self._simulations, self._opponent_rng))
             else:
-                who, move = "They play", choose_move(state, self._simulations, self._opponent_rng)
-            if not self._hides:  # where a move may be secret, the player's view alone tells of it
-                news.append(f"{who} {_name(state, move)}.")
-            state.apply_action(move)
-        return " ".join(news)
+                break
 
-    def _view(self) -> str:
+    def _apply(self, move: int) -> None:
+        state = self._state
+        if not self._hides:  # where a move may be secret, a player's view alone tells of it
+            told = f"{'Chance:' if state.is_chance_node() else 'They play'} {_name(state, move)}."
+            for seat in {0, 1} - {state.current_player()}:
+                self._news[seat] = f"{self._news[seat]} {told}".strip()
+        state.apply_action(move)
+
+    def _report(self, seat: int) -> str:
+        """What has happened since that seat's last turn, and what it sees now."""
+        news, self._news[seat] = self._news[seat], ""
+        return f"{news}\n{self._view(seat)}".strip("\n")
+
+    def _next_turn(self) -> Step:
+        seat = self._state.current_player()
+        task = "" if seat in self._has_had_a_turn else f"You are player {seat}."
+        self._has_had_a_turn.add(seat)
+        return self._await_move(self._report(seat), task=task)
+
+    def _ending(self, seat: int) -> Step:
+        returns = self._state.returns()
+        return Step(
+            self._report(seat), reward=returns[seat], done=True, success=returns[seat] > returns[1 - seat]
+        )
+
+    def _view(self, seat: int) -> str:
         """With nothing hidden, an information state is only a list of move numbers: the board is better."""
         kind = self._game.get_type()
         if kind.provides_information_state_string and (self._hides or not kind.provides_observation_string):
-            return self._state.information_state_string(self._seat).strip("\n")
-        return self._state.observation_string(self._seat).strip("\n")
+            return self._state.information_state_string(seat).strip("\n")
+        return self._state.observation_string(seat).strip("\n")
 
     def _moves(self) -> dict[str, int]:
         names = {move: _name(self._state, move) for move in self._state.legal_actions()}
@@ -112,11 +138,11 @@ class OpenSpiel:
         return {name if uses[name] == 1 else f"{name} #{move}": move for move, name in names.items()}
 
     def _await_move(self, text: str, valid: bool = True, task: str = "") -> Step:
-        legal = tuple(self._moves())
-        hint = f"Moves: {' | '.join(legal)}"
-        return Step(
-            text.strip("\n"), valid=valid, anchor=self._view(), legal_actions=legal, hint=hint, task=task
-        )
+        moves, seat = self._moves(), self._state.current_player()
+        legal = tuple(moves)
+        self._ever_listed |= moves
+        shown = Step(text, valid=valid, anchor=self._view(seat), legal_actions=legal, task=task)
+        return replace(shown, hint=f"Moves: {' | '.join(legal)}", for_opponent=seat != self._seat)
 
 
 def choose_move(state: Any, simulations: int, rng: random.Random) -> int:

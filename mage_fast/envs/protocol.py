@@ -8,6 +8,8 @@ from mage_fast.records import Split
 
 __all__ = ["Env", "Split", "Step"]
 
+MODEL = "model"  # what `reset` is told of an opponent whose moves come through `step`
+
 
 @dataclass(frozen=True, slots=True)
 class Step:
@@ -23,6 +25,7 @@ class Step:
     # The user's own numbers, for the metrics. They may be timings, so a repeated step may differ in them.
     info: Mapping[str, float] = field(default_factory=dict, compare=False, repr=False)
     well_formed: bool = False  # of a refused action: it could be read, so it costs no --invalid-penalty
+    for_opponent: bool = False  # only the other seat sees it, and the next action is that seat's
 
 
 class Env(Protocol):

@@ -1,4 +1,4 @@
-"""Tic-tac-toe against an unnamed opponent. The player is always X; cell = 3 * row + column."""
+"""Tic-tac-toe against an unnamed opponent. Each side sees itself as X; cell = 3 * row + column."""
 
 import random
 from collections.abc import Callable
@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 
 from mage_fast.envs.population import parse_population
-from mage_fast.envs.protocol import Split, Step
+from mage_fast.envs.protocol import MODEL, Split, Step
 from mage_fast.envs.tictactoe_search import FULL, HAS_LINE, free_cells, mcts_move, move_value
 
 WIN_REWARD = 10.0
@@ -56,32 +56,37 @@ class TicTacToe:
     def reset(self, seed: int, split: Split, opponent: str = "random", seat: int = 0) -> Step:
         """With at most nine openings there is nothing to hold out, so both splits have them all."""
         self._rng = random.Random(seed)
-        self._opponent = OPPONENTS[opponent]
-        self._opening = self._opponent(0, 0, self._rng) if seat == 1 else None
+        self._seat, self._bot = seat, None if opponent == MODEL else OPPONENTS[opponent]
+        self._opening = self._bot(0, 0, self._rng) if self._bot and seat == 1 else None
         return self.restart()
 
     def restart(self) -> Step:
-        self._xs = 0
-        self._os = 0 if self._opening is None else 1 << self._opening
-        return self._await_move("You start." if self._opening is None else f"They start at {self._opening}.")
+        self._xs = self._os = 0  # X is the side to move
+        self._is_opponents_turn = self._seat == 1
+        return self._await_move("You start.") if self._opening is None else self._play(self._opening)
 
     def step(self, action: str) -> Step:
         if action.strip() not in self._legal_actions():
             refusal = self._await_move("That is not a free cell.", valid=False)
             return replace(refusal, well_formed=action.strip() in map(str, range(9)))
-        self._xs |= 1 << int(action)
-        if HAS_LINE[self._xs]:
-            return self._finish("You have three in a line.", WIN_REWARD)
-        news = ""
-        if self._xs | self._os != FULL:
-            cell = self._opponent(self._os, self._xs, self._rng)
-            self._os |= 1 << cell
-            news = f"They take {cell}. "
-        if HAS_LINE[self._os]:
-            return self._finish(f"{news}They have three in a line.", -WIN_REWARD)
-        if self._xs | self._os == FULL:
-            return self._finish(f"{news}It is a draw.", 0.0)
-        return self._await_move(news.strip())
+        return self._play(int(action))
+
+    def last_step_for_opponent(self) -> Step:
+        return self._finish(for_opponent=True)
+
+    def _play(self, cell: int) -> Step:
+        self._news = f"They {'take' if self._os else 'start at'} {cell}."
+        self._xs |= 1 << cell
+        self._turn_the_board()
+        if HAS_LINE[self._os] or self._xs | self._os == FULL:
+            self._opponent_moved_last = not self._is_opponents_turn
+            return self._finish(for_opponent=False)
+        if self._bot and self._is_opponents_turn:
+            return self._play(self._bot(self._xs, self._os, self._rng))
+        return self._await_move(self._news)
+
+    def _turn_the_board(self) -> None:
+        self._xs, self._os, self._is_opponents_turn = self._os, self._xs, not self._is_opponents_turn
 
     def expert_action(self) -> str:
         """A minimax move. Of equals, one that wins at once, or else the first of centre, corners, edges."""
@@ -102,9 +107,13 @@ class TicTacToe:
     def _await_move(self, news: str, valid: bool = True) -> Step:
         board, legal = self._board(), self._legal_actions()
         text = f"{news}\n{board}" if valid else news
-        return Step(
-            text, valid=valid, anchor=board, legal_actions=legal, hint=f"Free cells: {' '.join(legal)}"
-        )
+        hint, is_theirs = f"Free cells: {' '.join(legal)}", self._is_opponents_turn
+        return Step(text, valid=valid, anchor=board, legal_actions=legal, hint=hint, for_opponent=is_theirs)
 
-    def _finish(self, news: str, reward: float) -> Step:
-        return Step(f"{news}\n{self._board()}", reward=reward, done=True, success=reward > 0)
+    def _finish(self, for_opponent: bool) -> Step:
+        if self._is_opponents_turn != for_opponent:
+            self._turn_the_board()
+        news = "" if self._opponent_moved_last == for_opponent else f"{self._news} "
+        reward = WIN_REWARD * (int(HAS_LINE[self._xs]) - int(HAS_LINE[self._os]))
+        verdict = f"{'You' if reward > 0 else 'They'} have three in a line." if reward else "It is a draw."
+        return Step(f"{news}{verdict}\n{self._board()}", reward=reward, done=True, success=reward > 0)

@@ -11,7 +11,7 @@ from mage_fast.envs.host.loading import EnvSpec
 from mage_fast.envs.host.tasks import evaluation_tasks, validation_tasks
 from mage_fast.evaluation.statistics import diversity, paired_gain, summarise
 from mage_fast.records import Sampling, Trial
-from mage_fast.rollout.groups import Rollout
+from mage_fast.rollout.groups import Rollout, reward_unit
 from mage_fast.rollout.schedule import Withheld
 from mage_fast.settings.config import FORMAT
 from mage_fast.settings.resolved import EvaluationSettings
@@ -26,8 +26,36 @@ def evaluate(
     rollout: Rollout, settings: EvaluationSettings, phase: Phase, warn: Callable[[str], None]
 ) -> dict[str, Any]:
     """Returns the content of eval.json."""
-    rollout, test = rollout.with_settings(episodes=settings.eval_episodes), _Test(settings, phase)
+    rollout = rollout.with_settings(episodes=settings.eval_episodes)
     env, failed_before = rollout.schedule.env, rollout.failures.count
+    if not env.parts:
+        return _evaluate_one(rollout, settings, phase, warn)[0]
+    results, trials = {}, {}
+    for name, part in env.parts.items():
+        try:
+            named = partial(_phase_within, name, phase)
+            results[name], trials[name] = _evaluate_one(rollout.moved_to(part), settings, named, warn)
+        except MostTrialsFailed as failure:
+            if name in env.weights:
+                raise MostTrialsFailed(f"in {name}, {failure}", failure.trace) from None
+            warn(_lacking(name, failure))
+    return {
+        "format": FORMAT,
+        **_describe(rollout, _pooled(trials, env.weights), {}),
+        "by_env": {name: results[name] for name in env.weights},
+        "held_out": {name: part for name, part in results.items() if name not in env.weights},
+        **{key: {} for key in ("by_opponent", "variants", "without")},
+        "diversity": None,
+        "failed_trials": rollout.failures.count - failed_before,
+        "caveat": env.caveat,
+    }
+
+
+def _evaluate_one(
+    rollout: Rollout, settings: EvaluationSettings, phase: Phase, warn: Callable[[str], None]
+) -> tuple[Part, list[Trial]]:
+    """Also returns the trials of its main part."""
+    env, test, failed_before = rollout.schedule.env, _Test(settings, phase), rollout.failures.count
 
     def surviving(parts: Mapping[str, Callable[[], Part]]) -> dict[str, Part]:
         """One part that mostly fails does not cost the others."""
@@ -36,7 +64,7 @@ def evaluate(
             try:
                 results[name] = play()
             except MostTrialsFailed as failure:
-                warn(f"the evaluation lacks its part for {name}, as {failure}\n{failure.trace}".rstrip())
+                warn(_lacking(name, failure))
         return results
 
     trials = test.play(rollout, _MAIN, env.population)
@@ -63,19 +91,58 @@ def evaluate(
         "diversity": surviving(spread).get("diversity"),
         "failed_trials": rollout.failures.count - failed_before,
         "caveat": env.caveat,
+    }, trials
+
+
+def validate(rollout: Rollout, settings: EvaluationSettings, phase: Phase, first: Part | None = None) -> Part:
+    """A line of evals.jsonl, but for its iteration. Its tasks and draws are the same every time.
+
+    A mixture's score counts each environment in the units of the run's `first` such line, so lines compare.
+    """
+    rollout, env = rollout.with_settings(episodes=settings.eval_episodes), rollout.schedule.env
+    if not env.parts:
+        return _validate_one(rollout, settings, phase)[0]
+    lines, trials = {}, {}
+    for name in env.weights:
+        part, named = rollout.moved_to(env.parts[name]), partial(_phase_within, name, phase)
+        lines[name], trials[name] = _validate_one(part, settings, named)
+        earlier = (first or {}).get("by_env", {}).get(name, {})
+        lines[name]["reward_unit"] = earlier.get("reward_unit") or reward_unit(trials[name])
+    return {
+        "score": fmean(
+            [line["score"] / line["reward_unit"] for line in lines.values()], [*env.weights.values()]
+        ),
+        **_describe(rollout, _pooled(trials, env.weights), {}),
+        "by_env": lines,
+        "failed_trials": sum(line["failed_trials"] for line in lines.values()),
     }
 
 
-def validate(rollout: Rollout, settings: EvaluationSettings, phase: Phase) -> Part:
-    """A line of evals.jsonl, but for its iteration. Its tasks and draws are the same every time."""
-    rollout, env = rollout.with_settings(episodes=settings.eval_episodes), rollout.schedule.env
+def _validate_one(rollout: Rollout, settings: EvaluationSettings, phase: Phase) -> tuple[Part, list[Trial]]:
+    env = rollout.schedule.env
     groups = [[task] for task in validation_tasks(env, settings.eval_trials)]
     trials = rollout.play(groups, "validation", _sampling(settings), phase("validation", len(groups)))
     return {
         "score": fmean(trial.episodes[-1].reward for trial in trials),
         **_describe(rollout, trials, env.population),
         "failed_trials": len(groups) - len(trials),
+    }, trials
+
+
+def _pooled(trials: Mapping[str, list[Trial]], weights: Mapping[str, float]) -> list[Trial]:
+    """Of each environment's, as large a share as it has of the training."""
+    counts = {
+        name: round(len(trials[name]) * weight / sum(weights.values())) for name, weight in weights.items()
     }
+    return [trial for name, count in counts.items() for trial in trials[name][: max(count, 1)]]
+
+
+def _phase_within(env: str, phase: Phase, name: str, trials: int) -> Callable[[], None]:
+    return phase(f"{env}: {name}", trials)
+
+
+def _lacking(name: str, failure: MostTrialsFailed) -> str:
+    return f"the evaluation lacks its part for {name}, as {failure}\n{failure.trace}".rstrip()
 
 
 def _sampling(settings: EvaluationSettings) -> Sampling:
@@ -105,7 +172,7 @@ class _Test:
         env = rollout.schedule.env
         is_census = self._count == env.cases > 1 and not env.population
         test = _Test(replace(self._settings, eval_trials=variant.cases), self._phase) if is_census else self
-        return test.part(_moved_to(variant, rollout), name, variant.population)
+        return test.part(rollout.moved_to(variant), name, variant.population)
 
     def control(self, rollout: Rollout, trials: Sequence[Trial], withheld: Withheld) -> Part:
         """The same tasks and seeds again, so that a trial and its control part only where memory begins."""
@@ -120,13 +187,6 @@ class _Test:
         return diversity(
             rollout.with_settings(episodes=1).play(groups, "diversity", self._sampling, on_trial_end)
         )
-
-
-def _moved_to(variant: EnvSpec, rollout: Rollout) -> Rollout:
-    """A run that kept its environment's turn limit gets the variant's."""
-    turns = rollout.schedule.settings.max_turns
-    turns = variant.max_turns if turns == rollout.schedule.env.max_turns else turns
-    return rollout.with_schedule(env=variant).with_settings(max_turns=turns)
 
 
 def _describe(rollout: Rollout, trials: Sequence[Trial], population: dict[str, float]) -> Part:

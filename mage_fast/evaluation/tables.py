@@ -11,7 +11,9 @@ def signed(value: float | None, digits: int = 3) -> str:
 
 
 def reward_lines(results: dict[str, Any]) -> Lines:
-    return {name: _reward_cells(part) for name, part in _parts(results).items()}
+    lines = {name: _reward_cells(part) for name, part in _parts(results).items()}
+    blank = {heading: "-" for cells in lines.values() for heading in cells}
+    return {name: blank | cells for name, cells in lines.items()}
 
 
 def success_lines(results: dict[str, Any]) -> Lines:
@@ -19,6 +21,13 @@ def success_lines(results: dict[str, Any]) -> Lines:
 
 
 def findings(results: dict[str, Any]) -> Iterator[str]:
+    for name, part in _environments(results).items():
+        yield from (f"{name}. {gain}" for gain in _gains(part))
+    yield from _gains(results)
+    yield from _remarks(results)
+
+
+def _gains(results: dict[str, Any]) -> Iterator[str]:
     for withheld, control in results["without"].items():
         if control["return_gain"] is None:  # no task was played both ways
             continue
@@ -26,6 +35,9 @@ def findings(results: dict[str, Any]) -> Iterator[str]:
         points = f"{100 * control['success_gain']:+.1f} ± {_margin(control['success_gain_interval'], 100, 1)}"
         k = len(control["success_by_episode"])
         yield f"Gain from {withheld}: {reward} in the last episode played, {points} points of pass@{k}."
+
+
+def _remarks(results: dict[str, Any]) -> Iterator[str]:
     if spread := results["diversity"]:
         yield (
             f"Diversity: {spread['distinct']:.1f} distinct trajectories in {spread['samples']} first "
@@ -39,7 +51,20 @@ def findings(results: dict[str, Any]) -> Iterator[str]:
         yield results["caveat"]
 
 
+def _environments(results: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """A mixture's, each with a whole evaluation of its own."""
+    if "by_env" not in results:
+        return {}
+    return results["by_env"] | {f"{name} (held out)": part for name, part in results["held_out"].items()}
+
+
 def _parts(results: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    if environments := _environments(results):
+        return {"mixture": results} | {
+            f" {env}: {name.strip()}" if number else env: part
+            for env, whole in environments.items()
+            for number, (name, part) in enumerate(_parts(whole).items())
+        }
     return {
         "population" if results["by_opponent"] else "all tasks": results,
         **{f" {name}": part for name, part in results["by_opponent"].items()},

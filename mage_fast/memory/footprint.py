@@ -1,7 +1,7 @@
 """The bytes that each phase of a run holds at its worst. bench/test_memory.py holds this to a trace."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal, TypeAlias
 
@@ -42,6 +42,8 @@ class Job:
     ranks: int = 1
     has_faster_kernels: bool = True  # than the reference ones, on this machine
     has_layer_kernels: bool = True  # in this precision
+    league: int = 0
+    opponents: tuple["Job", ...] = ()  # fixed models
 
     @cached_property
     def page_bytes(self) -> int:
@@ -51,12 +53,14 @@ class Job:
 
     @property
     def held_for_page(self) -> int:
-        return self.page_bytes + (0 if self.on_gpu else _HOST_BYTES_PER_PAGE)
+        """Every opponent's sampler has as many pages as the policy's."""
+        own = self.page_bytes + (0 if self.on_gpu else _HOST_BYTES_PER_PAGE)
+        return own * (1 + bool(self.league)) + sum(job.held_for_page for job in self._opponents)
 
     def rollout(self, offload: Offload, pages: int) -> Parts:
         return self._resting(offload == "never") | {
             "KV cache": pages * self.held_for_page,
-            "a step of the sampler": self._sampler_step,
+            "a step of the sampler": max(job._sampler_step for job in (self, *self._opponents)),
         }
 
     def update(self, offload: Offload, tokens: int, recomputed: int) -> Parts:
@@ -73,10 +77,11 @@ class Job:
         """On a CPU the files' contents count too."""
         resting = self._resting(offload == "never")
         if self.on_gpu:
-            return resting | {"loading": 2 * FP32 * self._head}
+            return resting | {"loading": 2 * FP32 * max(job._head for job in (self, *self._opponents))}
         loading = self._loading + 2 * FP32 * self._head
+        seating = [job.loading_or_saving("never")["loading or saving"] for job in self._opponents]
         saving = self._export + STAGED_BYTES * (offload != "never") if self.trains else 0
-        return resting | {"loading or saving": max(loading - sum(resting.values()), saving)}
+        return resting | {"loading or saving": max(loading - sum(resting.values()), saving, *seating)}
 
     def host(self, offload: Offload) -> Parts:
         """Beside a GPU, on the leading rank."""
@@ -88,7 +93,10 @@ class Job:
         return {
             "optimiser": self.optimiser * (offload != "never"),
             "unrounded weights": self._unrounded,
-            "loading or saving": max(self._loading, export, self._undo_copy),
+            "league": self.league * self._trained_bytes,
+            "loading or saving": max(
+                export, self._undo_copy, *(job._loading for job in (self, *self._opponents))
+            ),
         }
 
     @cached_property
@@ -122,9 +130,29 @@ class Job:
             "sampler's copy": self._samplers_copy,
             "KL reference": self._trained_bytes * (self.has_kl and not self.lora_rank),
             "StepAgent's second model": self._trained_bytes * bool(self.second_model),
+            "league": self._league,
+            "opponent models": sum(
+                sum(job._resting(False).values()) + job._mirror for job in self._opponents
+            ),
             "optimiser": self.optimiser * holds_optimiser,
             "indices and rope": self.context * _SMALL_TENSORS,
         }
+
+    @cached_property
+    def _opponents(self) -> list["Job"]:
+        """They follow a change of this job."""
+        shared = {"kernels": self.kernels, "itemsize": self.itemsize, "context": self.context}
+        return [replace(job, **shared) for job in self.opponents]  # type: ignore[arg-type]
+
+    @property
+    def _league(self) -> int:
+        """The twin that plays, and on a CPU the snapshots too."""
+        copies = 1 + self.league * (not self.on_gpu)
+        return copies * self._trained_bytes + self._samplers_copy + self._mirror if self.league else 0
+
+    @property
+    def _mirror(self) -> int:
+        return _MIRROR * self.context * (self.kernels == "triton")
 
     @cached_property
     def _trained(self) -> list[tuple[int, bool]]:
@@ -217,7 +245,7 @@ class Job:
         )
         # Evaluation's top-k copies the logits, and torch's own sampling works in 64 bits.
         logits = self.trials * self._columns * (40 if self.kernels == "reference" else 10)
-        return max(tokens * layer + scores, logits) + _MIRROR * self.context * (self.kernels == "triton")
+        return max(tokens * layer + scores, logits) + self._mirror
 
     @cached_property
     def _kept_by_layer(self) -> float:

@@ -114,6 +114,8 @@ def _options(job: Job) -> dict[str, dict[str, Any]]:
         options[_BF16] = {"itemsize": 2}
     if job.trains and job.has_kl and not job.lora_rank:
         options[job.without_kl] = {"has_kl": False}
+    if job.league > 1 and not job.on_gpu:
+        options["--league 1"] = {"league": 1}
     if job.trains and not 0 < job.lora_rank <= _USUAL_RANK:
         options[f"--lora-rank {_USUAL_RANK}"] = {"lora_rank": _USUAL_RANK}
     return options

@@ -5,10 +5,11 @@ from collections.abc import Callable, Iterator, Sequence
 from statistics import fmean
 from typing import Any, TypeAlias
 
+from mage_fast.records import SNAPSHOT
 from mage_fast.reporting.chart import Chart, Line, lay_out
 from mage_fast.store.reading import StoredRun
 
-_MAX_POINTS, _MAX_INFO_CHARTS = 120, 16
+_MAX_POINTS, _MAX_INFO_CHARTS, _COLOURS = 120, 16, 8
 _Reading: TypeAlias = Callable[[dict[str, Any]], float | None]
 _PLAIN = {
     "Agreement with the expert": {"": "agreement"},
@@ -52,17 +53,40 @@ def charts(runs: Sequence[StoredRun]) -> Iterator[Chart]:
         readings = each if len(runs) == 1 else {"last episode": _episode(key, -1)}
         levels = _shared_ceilings(firsts) if key == "return_by_episode" else {}
         yield from chart(title, readings, levels, of_validations)
+    for name in list(_names(runs, "return_by_env"))[:_MAX_INFO_CHARTS]:  # apart, as their units differ
+        yield from chart(f"Last episode's return in {name}", {"": _named("return_by_env", name)}, {})
+    met = _names(runs, "return_by_opponent")
+    snapshots = [name for name in met if _is_snapshot(name)]
+    opponents = {name: _named("return_by_opponent", name) for name in sorted(met.keys() - snapshots)}
+    opponents |= {"snapshots": _mean_against_snapshots} if snapshots else {}
     if len(runs) == 1:
-        names = sorted({name for line in runs[0].metrics for name in line.get("return_by_opponent", ())})
-        opponents = {name: _named("return_by_opponent", name) for name in names}
         yield from chart("Last episode's return, by opponent", opponents, {})
-    reported = {name for run in runs for line in run.metrics for name in line.get("info", ())}
-    for name in sorted(reported)[:_MAX_INFO_CHARTS]:
+        spread = snapshots[:: -(-len(snapshots) // _COLOURS) or 1]
+        each_one = {name: _named("return_by_opponent", name) for name in spread}
+        yield from chart("Last episode's return, by snapshot", each_one, {})
+    else:
+        for name, reading in list(opponents.items())[:_MAX_INFO_CHARTS]:
+            yield from chart(f"Last episode's return against {name}", {"": reading}, {})
+    for name in sorted(_names(runs, "info"))[:_MAX_INFO_CHARTS]:
         yield from chart(f"Info: {name}", {"": _named("info", name)}, {})
     for title, keys in _PLAIN.items():
         has_kl = any(run.settings.get("kl_coef") or run.settings.get("prose_kl") for run in runs)
         if keys != {"": "kl"} or has_kl:  # else it is not measured
             yield from chart(title, {label: _metric(key) for label, key in keys.items()}, {})
+
+
+def _names(runs: Sequence[StoredRun], key: str) -> dict[str, None]:
+    """In the order in which they first come up."""
+    return dict.fromkeys(name for run in runs for line in run.metrics for name in line.get(key, ()))
+
+
+def _is_snapshot(opponent: str) -> bool:
+    return opponent.rpartition(": ")[2].startswith(SNAPSHOT)  # a mixture puts the game's name first
+
+
+def _mean_against_snapshots(line: dict[str, Any]) -> float | None:
+    returns = [value for name, value in line.get("return_by_opponent", {}).items() if _is_snapshot(name)]
+    return fmean(returns) if returns else None
 
 
 def _metric(key: str) -> _Reading:

@@ -1,26 +1,34 @@
 """Plays groups of trials, shared out over the ranks, and sums up how they went."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain
 from statistics import fmean
 from typing import Any, TypeAlias
 
+import numpy as np
 import torch
 
 from mage_fast.base import ranks
 from mage_fast.base.seeds import derive_seed
 from mage_fast.base.working_folder import users_folder
 from mage_fast.envs.host.failures import EnvFailure, FailureLog, Watch
-from mage_fast.records import Episode, Faults, Returns, Sampling, StopReason, Task, Trial
+from mage_fast.envs.host.loading import EnvSpec
+from mage_fast.records import Asking, Episode, Faults, Returns, Sampling, StopReason, Task, Trial
 from mage_fast.rollout.engine import MAX_LIVE_TRIALS, Engine, run_trials
+from mage_fast.rollout.opponents import Opponent, TwoEngines
 from mage_fast.rollout.schedule import Schedule
 
 _FEW_TURNS = 6
 _CAPPED = (
     "only {workers} of {trials} trials are sampled at once, as each needs a worker of its own: raise "
     "--env-workers, or set thread_safe = True in an environment whose instances can run in threads"
+)
+_NO_MOVE = (
+    "an opponent model ran out of turns or context without a valid move, so a legal one was drawn for it: "
+    "try --actions choice, or raise --max-reply-tokens or --max-context-tokens"
 )
 Place: TypeAlias = tuple[int, int, Task]  # a trial's group, its number there, and its task
 
@@ -30,6 +38,7 @@ class Rollout:
     schedule: Schedule
     engine: Engine
     failures: FailureLog
+    opponents: Mapping[str, Opponent] = field(default_factory=dict)  # the models in the population
 
     @torch.no_grad()  # an environment may run a model of its own
     def play(
@@ -46,16 +55,45 @@ class Rollout:
         def play_batches(batches: Sequence[list[Place]]) -> list[list[Trial | EnvFailure]]:
             if at_once < min(count := sum(map(len, batches)), MAX_LIVE_TRIALS):
                 self.failures.warn_once("capped", _CAPPED.format(workers=at_once, trials=count))
-            watch = Watch(self.failures)
-            trials = (
-                watch.over(self.schedule.trial(task, group, seed(group, trial)), task)
-                for group, trial, task in chain.from_iterable(batches)
-            )
-            played = iter(run_trials(self.engine, trials, sampling, on_trial_end, at_once))
-            return [[next(played) for _ in batch] for batch in batches]
+            watch, played = Watch(self.failures), dict[Place, Trial | EnvFailure]()
+            for opponent, places in self._by_model(list(chain.from_iterable(batches))):
+                trials = (
+                    watch.over(self._trial(task, group, seed(group, trial)), task)
+                    for group, trial, task in places
+                )
+                with self._engine_against(opponent) as engine:
+                    ended = run_trials(engine, trials, sampling, on_trial_end, at_once)
+                played |= dict(zip(places, ended, strict=True))
+            return [[played[place] for place in batch] for batch in batches]
 
         outcomes = ranks.share_out(self._kept_together(groups), play_batches)
         return self.failures.survivors(list(chain.from_iterable(outcomes)))
+
+    def _by_model(self, places: list[Place]) -> list[tuple[Opponent | None, list[Place]]]:
+        """One model is met at a time, so a league of any size needs room for one. Bots go with the first."""
+        met = list(
+            dict.fromkeys(str(task.opponent) for *_, task in places if task.opponent in self.opponents)
+        )
+        if not met:
+            return [(None, places)]
+        turns: dict[str | None, list[Place]] = {name: [] for name in met}
+        for place in places:
+            turns.get(place[2].opponent, turns[met[0]]).append(place)
+        return [(self.opponents[name], turns[name]) for name in met]
+
+    @contextmanager
+    def _engine_against(self, opponent: Opponent | None) -> Iterator[Engine]:
+        if opponent is None:
+            yield self.engine
+        else:
+            with opponent.engine() as theirs:
+                yield TwoEngines(self.engine, theirs, opponent.sampling)
+
+    def _trial(self, task: Task, group: int, seed: int) -> Asking[Trial]:
+        if task.opponent is None or task.opponent not in self.opponents:
+            return self.schedule.trial(task, group, seed)
+        on_no_move = partial(self.failures.warn_once, "no move", _NO_MOVE)
+        return self.opponents[task.opponent].trial(self.schedule, task, group, seed, on_no_move)
 
     def _kept_together(self, groups: Sequence[Sequence[Task]]) -> list[list[Place]]:
         """Nobody knows which group will be long, so each is spread over the ranks, trial by trial.
@@ -70,6 +108,15 @@ class Rollout:
             return places
         return [[place] for place in chain.from_iterable(places)]
 
+    def joined_by(self, opponents: Mapping[str, Opponent]) -> "Rollout":
+        if not opponents:
+            return self
+        wider = self.with_schedule(env=self.schedule.env.joined_by(opponents))
+        return replace(wider, opponents={**self.opponents, **opponents})
+
+    def moved_to(self, env: EnvSpec) -> "Rollout":
+        return replace(self, schedule=self.schedule.moved_to(env))
+
     def with_schedule(self, **changes: Any) -> "Rollout":
         return replace(self, schedule=replace(self.schedule, **changes))
 
@@ -79,7 +126,7 @@ class Rollout:
     def ceilings(self, population: dict[str, float]) -> dict[str, float]:
         """The best values of the last episode. There are none if a trial that wins may never play it."""
         env, settings = self.schedule.env, self.schedule.settings
-        if env.ceilings is None or settings.stop_on_success:
+        if env.ceilings is None or settings.stop_on_success or population.keys() & self.opponents:
             return {}
         with users_folder():
             return {name: float(best) for name, best in env.ceilings(population, settings.episodes).items()}
@@ -100,6 +147,23 @@ def mean_returns(trials: Sequence[Trial], episodes: int) -> Returns:
         return_by_episode=[fmean([e.reward for e in reached]) if reached else None for reached in played],
         success_by_episode=[fmean([first <= n for first in first_wins]) for n in range(episodes)],
     )
+
+
+def reward_deviation(trials: Sequence[Trial]) -> float:
+    """Of all episodes. It is 0 if they are equal but for rounding."""
+    rewards = np.array([episode.reward for trial in trials for episode in trial.episodes], dtype=float)
+    return 0.0 if np.allclose(rewards, rewards[0], rtol=1e-9, atol=0) else float(rewards.std())
+
+
+def reward_unit(trials: Sequence[Trial]) -> float:
+    """What a mixture divides an environment's rewards by. If all tie, returns still differ by their size."""
+    return reward_deviation(trials) or abs(trials[0].episodes[0].reward) or 1.0
+
+
+def by_env(trials: Sequence[Trial]) -> dict[str, list[Trial]]:
+    """Empty but in a mixture."""
+    names = sorted({trial.env for trial in trials if trial.env is not None})
+    return {name: [trial for trial in trials if trial.env == name] for name in names}
 
 
 def mean_info(trials: Sequence[Trial]) -> dict[str, float]:

@@ -58,6 +58,11 @@ class Prompts(NamedTuple):
         return _filled(self.note, note=remark) if remark else ""
 
 
+WITHOUT_REASONING = {
+    "reply_in_tags": "On each turn, reply with your move inside <action></action> tags.",
+    "each_turn": "",
+    "example": "Reply with your move, written like <action>{action}</action>.",
+}
 _UP_TO_REVISION_2 = Prompts(
     reply_in_tags="On each turn, think briefly, then give your move as <action>move</action>.",
     each_turn="",

@@ -15,7 +15,7 @@ from mage_fast.rollout.chat import ChatFormat
 from mage_fast.rollout.context import Context
 from mage_fast.rollout.memory import NO_MEMORY, Memory
 from mage_fast.rollout.parsing import MAX_REMARK_CHARACTERS
-from mage_fast.rollout.prompts import Prompts, reworded, tagged_action
+from mage_fast.rollout.prompts import WITHOUT_REASONING, Prompts, reworded, tagged_action
 from mage_fast.settings.resolved import RolloutSettings
 
 REFLECTION_ANCHOR = "reflect"
@@ -33,14 +33,29 @@ class Schedule:
     memory: Memory
     settings: RolloutSettings
     withheld: Withheld = None
+    bare_replies: bool = False  # the model is not asked to reason, as its expert did not
 
     @cached_property
     def prompts(self) -> Prompts:
-        return reworded(self.settings.prompts, self.settings.revision)
+        bare = WITHOUT_REASONING if self.bare_replies else {}
+        return reworded(bare | self.settings.prompts, self.settings.revision)
+
+    def moved_to(self, env: EnvSpec) -> "Schedule":
+        """A run that kept its environment's turn limit gets that of this variant, or part of its mixture."""
+        turns = env.max_turns if self.settings.max_turns == self.env.max_turns else self.settings.max_turns
+        return replace(self, env=env, settings=replace(self.settings, max_turns=turns))
+
+    def of(self, task: Task) -> "Schedule":
+        return self if task.env is None else self._parts[task.env]
+
+    @cached_property
+    def _parts(self) -> dict[str, "Schedule"]:
+        return {name: self.moved_to(part) for name, part in self.env.parts.items()}
 
     def trial(self, task: Task, group: int, seed: int) -> Asking[Trial]:
         """Raises `EnvFailure` if its environment fails."""
-        return self.env.using(lambda instance: Player(self, instance, seed).play(task, group))
+        own = self.of(task)
+        return own.env.using(lambda instance: Player(own, instance, seed).play(task, group))
 
 
 def penalty(reply_tokens: int, valid: bool, settings: RolloutSettings, reasoning_tokens: int = 0) -> float:
@@ -66,6 +81,8 @@ class Player:
         return Trial(group, task, tuple(episodes), tuple(self._info))
 
     def _heard(self, step: Step) -> Step:
+        if step.for_opponent:
+            raise EnvFailure('the environment gave a Step for_opponent, though its opponent is not "model"')
         self._info += step.info.items()
         return step
 

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import chain
 from pathlib import PurePath
 from typing import Any
 
@@ -28,13 +27,14 @@ from mage_fast.rollout.formats import chat_format
 from mage_fast.rollout.groups import Rollout
 from mage_fast.rollout.schedule import Schedule
 from mage_fast.run.fitting import fit_into_memory, following
+from mage_fast.run.opponents import find_opponents, load_opponent, start_league
 from mage_fast.run.plan import Plan
 from mage_fast.run.process import allocating_for
 from mage_fast.sampler.batching import Sampler, start_sampler
-from mage_fast.settings.config import REFLECTING_MEMORIES, flag
+from mage_fast.settings.config import flag
 from mage_fast.settings.conflicts import check_model_use
 from mage_fast.settings.defaults import MAX_CONTEXT_TOKENS, follow_model
-from mage_fast.settings.facts import UNMARKED_REVISION
+from mage_fast.settings.facts import BARE_REPLIES, UNMARKED_REVISION, ModelFacts
 from mage_fast.settings.resolved import RolloutSettings, Settings, part_of
 from mage_fast.store.checkpoints import load_policy
 from mage_fast.update.learner import Loss
@@ -52,17 +52,16 @@ class Assembly:
     model: LoadedModel
     sampler: Sampler
     rollout: Rollout  # whose engine is the sampler
+    opponents: tuple[LoadedModel, ...] = ()  # those of `--opponent-model`
 
 
 def resolve(plan: Plan, warn: Callable[[str], None]) -> tuple[Settings, ModelSource, Schedule]:
     """Completes the plan's draft. It reads the model's config and tokenizer, but no weights."""
-    said = (text for conversation in plan.conversations for text in conversation.texts())
     config = plan.draft.config
-    wording, reasons = prompts.reworded(config.prompts, config.revision), config.reasoning_tokens > 0
-    writes = reasons or config.actions == "text" or config.memory in REFLECTING_MEMORIES
-    ours = prompts.all_text(config.prompts, config.revision, reasons, writes)
-    texts = chain(ours, sample_text(plan.env, FailureLog(warn)), said)
-    source = find_model(config.model, plan.checkpoint.tokenizer if plan.checkpoint else texts)
+    source = find_model(
+        config.model, plan.checkpoint.tokenizer if plan.checkpoint else tiny_words(plan, warn)
+    )
+    is_bare = _has_bare_replies(plan, source.facts)
     if plan.checkpoint:  # what the model has learned is no longer what its files say
         has_imitated = source.facts.has_imitated or plan.checkpoint.imitates
         facts = replace(source.facts, trained_with={}, has_imitated=has_imitated)
@@ -73,8 +72,9 @@ def resolve(plan: Plan, warn: Callable[[str], None]) -> tuple[Settings, ModelSou
 
     imitates = plan.method.imitates or source.facts.has_imitated
     chat = chat_format(source.tokenizer, source.stop_ids, settings.rollout, imitates, source.embeddings)
+    schedule = Schedule(plan.env, chat, plan.memory, settings.rollout, bare_replies=is_bare)
     if settings.rollout.actions == "text":
-        chat.codec.encode(wording.reply_in_tags)  # refuses a token that the model lacks
+        chat.codec.encode(schedule.prompts.reply_in_tags)  # refuses a token that the model lacks
     limit = max(settings.rollout.max_context_tokens, MAX_CONTEXT_TOKENS)
     if (
         len(plan.opening.encode(errors="replace")) > limit
@@ -89,7 +89,27 @@ def resolve(plan: Plan, warn: Callable[[str], None]) -> tuple[Settings, ModelSou
             "this chat template opens a thinking block: "
             "use --actions text, --reasoning-tokens or --prompt-format plain"
         )
-    return settings, source, Schedule(plan.env, chat, plan.memory, settings.rollout)
+    return settings, source, schedule
+
+
+def tiny_words(plan: Plan, warn: Callable[[str], None]) -> Iterator[str]:
+    config = plan.draft.config
+    reasons = config.reasoning_tokens > 0
+    writes = reasons or config.actions == "text" or plan.memory.reflects
+    yield from prompts.all_text(config.prompts, config.revision, reasons, writes)
+    yield from sample_text(plan.env, FailureLog(warn))
+    yield from (text for conversation in plan.conversations for text in conversation.texts())
+
+
+def _has_bare_replies(plan: Plan, model: ModelFacts) -> bool:
+    """An environment's expert gives no reasoning, so its pupil is asked for none, then or later."""
+    config = plan.draft.config
+    if config.actions != "text" or config.thinking or config.revision < 3:
+        return False
+    is_pupil = (
+        plan.checkpoint.imitates_env if plan.checkpoint else plan.method.imitates and not plan.conversations
+    )
+    return is_pupil or (bool(model.trained_with.get(BARE_REPLIES)) and not plan.conversations)
 
 
 def assemble(plan: Plan, device: torch.device, warn: Callable[[str], None], stack: ExitStack) -> Assembly:
@@ -99,10 +119,11 @@ def assemble(plan: Plan, device: torch.device, warn: Callable[[str], None], stac
     with unavailable_as_mistake():
         require_present(config.backend, config.attention, workload)
     settings, source, schedule = resolve(plan, warn)
+    rivals = find_opponents(plan, schedule, partial(tiny_words, plan, warn), warn)
     machine = machine_for(device, config.max_memory_gb)
     machine = min(ranks.gather(machine), key=lambda each: each.room)  # so all ranks have one plan
     doubts: list[str] = []
-    memory = fit_into_memory(plan, settings, source, workload, machine, doubts.append)
+    memory = fit_into_memory(plan, settings, source, workload, machine, doubts.append, rivals)
     settings = following(memory, settings, config.out)
     stack.enter_context(allocating_for(memory, device, is_limited=bool(config.max_memory_gb)))
     for change in _changed_prompts(source.facts.trained_with, settings.rollout):
@@ -115,13 +136,19 @@ def assemble(plan: Plan, device: torch.device, warn: Callable[[str], None], stac
         model = load_model(source, settings.model, device, plan.trains)
     choose_policy_kernels(model.policy, settings.model, warn)
     sampler = start_sampler(model.policy, settings.sampler, schedule.chat.stop_ids, warn)
+    loaded = {
+        found.source.name: load_opponent(found, settings, memory.pages * job.page_bytes, device, warn)
+        for found, job in zip(rivals, memory.job.opponents, strict=True)
+    }
     for doubt in doubts:  # only now, as a refusal would have said it better
         warn(doubt)
-    return Assembly(settings, memory, model, sampler, Rollout(schedule, sampler, FailureLog(warn)))
+    rollout = Rollout(schedule, sampler, FailureLog(warn))
+    rollout = rollout.joined_by({name: opponent for name, (opponent, _) in loaded.items()})
+    return Assembly(settings, memory, model, sampler, rollout, tuple(each for _, each in loaded.values()))
 
 
 def _changed_prompts(trained_with: dict[str, Any], settings: RolloutSettings) -> Iterator[str]:
-    for name in (name for name in trained_with if name not in ("prompt_flags", "revision")):
+    for name in (name for name in trained_with if name not in ("prompt_flags", "revision", BARE_REPLIES)):
         trained, now = trained_with[name], getattr(settings, name)
         if PurePath(now).name != PurePath(trained).name:  # a hook's file may be named from another folder
             yield f"{flag(name)} {trained}: prompts for {now} are new to it"
@@ -139,7 +166,10 @@ def start_algorithm(plan: Plan, assembly: Assembly, warn: Callable[[str], None])
     rollout, policy, settings = assembly.rollout, assembly.model.policy, assembly.settings.algorithm
     loss: Loss = partial(users_loss, plan.loss, warn) if plan.loss else "clipped"
     if isinstance(plan.method, RewardMethod):
-        return Reinforcement(plan.method, rollout, policy, settings, loss, plan.advantage)
+        league = None
+        if settings.league:
+            league = start_league(policy, rollout.schedule, assembly.settings, assembly.memory, warn)
+        return Reinforcement(plan.method, rollout, policy, settings, loss, plan.advantage, league)
     if plan.conversations:
         expert = file_expert(plan.conversations, rollout.schedule, settings.tasks)
     else:

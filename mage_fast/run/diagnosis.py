@@ -58,7 +58,8 @@ class Diagnosis:
         update, curve, iteration = self._settings.algorithm.update, self._curve, line["iteration"]
         curve.add(line)
         is_last = iteration == self._settings.run.iterations
-        if not self._has_collapsed and (fall := curve.fall(_LASTING if is_last else _LONGEST_DIP)):
+        may_fall = self._has_collapsed or self._settings.algorithm.league  # whose snapshots get stronger too
+        if not may_fall and (fall := curve.fall(_LASTING if is_last else _LONGEST_DIP)):
             self._has_collapsed = self._is_explained = True
             yield (
                 f"the policy has collapsed: its result fell from {fall[0]:.3g} to {fall[1]:.3g} by iteration "
@@ -121,7 +122,7 @@ class Diagnosis:
             return reason
         if reason := self._no_exploring():
             return reason
-        if curve.length < (2 * STRETCH if is_last else _LONGEST_PLATEAU):
+        if self._settings.algorithm.league or curve.length < (2 * STRETCH if is_last else _LONGEST_PLATEAU):
             return None
         return (
             f"the curve is flat: by iteration {iteration} the last episode is not getting better. Raise "

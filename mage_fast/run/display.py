@@ -21,9 +21,11 @@ from mage_fast.model.check import speed_notes
 from mage_fast.records import ImitationStats, Metrics
 from mage_fast.run.assembly import Assembly
 from mage_fast.settings.config import ENV_EXPERT, HOOKS, as_flag
+from mage_fast.settings.resolved import AlgorithmSettings
 from mage_kernels.selection import describe
 
 _SECONDS_BETWEEN_LINES = 3.0
+_SHOWN_ENVIRONMENTS = 5
 _PIPED_WIDTH = 200  # rich would squeeze a table into 80 columns
 
 
@@ -100,6 +102,8 @@ class Display:
             self.say(f"Task     {env.env}: {episodes}, memory {trial.memory}, {actions}{workers}")
             if caveat := assembly.rollout.schedule.env.caveat:
                 self.say(f"Caveat   {caveat}")
+        if models := [*assembly.rollout.opponents, *[_league(method)] * bool(method.league)]:
+            self.say(f"Against  also {', '.join(models)}")
         for number, choice in enumerate(choices):
             self.say(f"{'' if number else 'Chosen':9}{choice}")
         for number, line in enumerate(summary(assembly.memory)):
@@ -174,6 +178,10 @@ def _table(lines: Lines, corner: str) -> Table:
     return table
 
 
+def _league(settings: AlgorithmSettings) -> str:
+    return f"its own latest {settings.league} snapshots, taken every {settings.league_every} iterations"
+
+
 def _returns(by_episode: Sequence[float | None]) -> str:
     return "return " + " ".join(signed(value, 2) for value in by_episode)
 
@@ -181,6 +189,10 @@ def _returns(by_episode: Sequence[float | None]) -> str:
 def _headline(metrics: Metrics) -> str:
     play = metrics.play
     if not isinstance(play, ImitationStats):
+        if play.return_by_env and len(play.return_by_env) <= _SHOWN_ENVIRONMENTS:
+            return "last episode " + ", ".join(
+                f"{name} {last:+.3g}" for name, last in play.return_by_env.items()
+            )
         return _returns(play.return_by_episode)
     agreement = "" if play.agreement is None else f"  agreement {play.agreement:.0%}"
     if play.discriminator_loss is not None:  # the policy's clipped loss is about 0

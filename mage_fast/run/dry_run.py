@@ -2,6 +2,7 @@
 
 import re
 from contextlib import closing
+from functools import partial
 
 import torch
 import yaml
@@ -12,8 +13,9 @@ from mage_fast.base.terminal import say_aside
 from mage_fast.memory.machine import machine_for
 from mage_fast.memory.wording import summary, table
 from mage_fast.model.device import choose_device, choose_dtype
-from mage_fast.run.assembly import resolve
+from mage_fast.run.assembly import resolve, tiny_words
 from mage_fast.run.fitting import DoesNotFit, fit_into_memory
+from mage_fast.run.opponents import find_opponents
 from mage_fast.run.plan import Plan
 from mage_fast.run.process import own_settings
 from mage_fast.settings.config import Config
@@ -27,12 +29,13 @@ def describe_run(plan: Plan) -> str:
     config = plan.draft.config
     workload, is_here = _planned_device(config)
     with closing(plan.env):
-        settings, source, _ = resolve(plan, say_aside)
+        settings, source, schedule = resolve(plan, say_aside)
+        rivals = find_opponents(plan, schedule, partial(tiny_words, plan, _warn), _warn)
     machine = machine_for(workload.device, config.max_memory_gb, is_here)
     device, count = workload.device, ranks.count()
     place = f"on {device}" if count == 1 else f"on {device.type}, for each of {count} ranks"
     try:
-        memory = fit_into_memory(plan, settings, source, workload, machine, _warn)
+        memory = fit_into_memory(plan, settings, source, workload, machine, _warn, rivals)
         lines = [*(f"memory: {line}" for line in summary(memory)), f"Estimated GiB {place}:", *table(memory)]
     except DoesNotFit as error:
         if config.max_memory_gb or device.type != "cpu":

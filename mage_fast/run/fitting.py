@@ -1,6 +1,6 @@
 """Fits a run into its device's memory, from the model's config alone."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from mage_fast.memory.shapes import ModelShape
 from mage_fast.memory.wording import refusal
 from mage_fast.model.loading import ModelSource, weightless_model
 from mage_fast.rollout.engine import MAX_LIVE_TRIALS
+from mage_fast.run.opponents import FoundOpponent
 from mage_fast.run.plan import Plan
 from mage_fast.settings.config import flag
 from mage_fast.settings.resolved import Settings, UpdatePlan
@@ -36,10 +37,11 @@ def fit_into_memory(
     on: Workload,
     machine: Machine,
     warn: Callable[[str], None],
+    opponents: Sequence[FoundOpponent] = (),
 ) -> MemoryPlan:
     """Raises if it cannot be done. The micro-batch that it chooses goes into the plan's draft."""
     draft, job = plan.draft, _job(plan, settings, source, on)
-    config = draft.config
+    config, job = draft.config, replace(job, opponents=tuple(_opponents_job(job, each) for each in opponents))
     wishes = Wishes(
         settings.algorithm.update.micro_batch_tokens,
         fixes_micro_batch="micro_batch_tokens" not in draft.defaulted,
@@ -87,16 +89,11 @@ def following(memory: MemoryPlan, settings: Settings, out: str | None) -> Settin
 
 
 def _job(plan: Plan, settings: Settings, source: ModelSource, on: Workload) -> Job:
-    model = weightless_model(source)
-    try:
-        shape = ModelShape.of(model, source.declared_dtype == torch.bfloat16)
-    except Exception as error:  # a config may hold anything
-        raise UsageError(f"cannot train {source.name}: {one_line(error)}") from error
     on_gpu, tasks, update = on.device.type == "cuda", settings.algorithm.tasks, settings.algorithm.update
     fastest: Any = "triton" if on_gpu else "reference" if why_absent("native", on) else "native"
     trials = max(tasks.groups * tasks.group_size * plan.trains, settings.evaluation.eval_trials)
     return Job(
-        shape,
+        _shape(source),
         on_gpu,
         fastest if settings.model.backend == "auto" else settings.model.backend,
         on.dtype.itemsize,
@@ -112,7 +109,23 @@ def _job(plan: Plan, settings: Settings, source: ModelSource, on: Workload) -> J
         ranks=ranks.count(),
         has_faster_kernels=fastest != "reference",
         has_layer_kernels=serves("layers", fastest, on),
+        league=settings.algorithm.league * plan.trains,
     )
+
+
+def _opponents_job(learner: Job, opponent: FoundOpponent) -> Job:
+    writes_freely = opponent.schedule.settings.samples_free_text or opponent.schedule.memory.reflects
+    shared = (learner.on_gpu, learner.kernels, learner.itemsize, learner.context, learner.trials)
+    job = Job(_shape(opponent.source), *shared, writes_freely, trains=False)
+    return replace(job, has_layer_kernels=learner.has_layer_kernels)
+
+
+def _shape(source: ModelSource) -> ModelShape:
+    model = weightless_model(source)
+    try:
+        return ModelShape.of(model, source.declared_dtype == torch.bfloat16)
+    except Exception as error:  # a config may hold anything
+        raise UsageError(f"cannot train {source.name}: {one_line(error)}") from error
 
 
 def _short_of_the_limits(job: Job, wishes: Wishes, machine: Machine) -> MemoryPlan | None:

@@ -45,7 +45,7 @@ _TASK_SETTINGS = (
     *("env", "env_option", "env_workers", "env_timeout"),
     *("memory", "actions", "prompt_format", "thinking", "keep_reasoning"),
     *("stop_on_success", "max_turns", "max_reply_tokens", "max_context_tokens", "seed", "revision", "date"),
-    *("reasoning_tokens", "show_outcome", "prompts"),
+    *("reasoning_tokens", "show_outcome", "prompts", "opponent_model"),
     *("eval_trials", "eval_episodes", "eval_temperature", "eval_top_p", "eval_top_k"),
 )
 # The others are not taken from a run, which may come from another machine.
@@ -63,6 +63,7 @@ class StoredWeights:
     tokenizer: Path
     seed: int
     imitates: bool
+    imitates_env: bool
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,7 @@ class Plan:
     conversations: Sequence[Conversation]  # those of `--expert FILE`
     warnings: Sequence[str]
     opening: str  # all that the environment says before a task's first turn
+    lists_actions: bool
     flags: frozenset[str] = frozenset()  # the settings that the command itself gave, and no file
     resumes: bool = False
     trains: bool = True
@@ -135,7 +137,9 @@ def plan_evaluation(source: str, flags: Given) -> Plan:
         began = Config(**stored.settings)
         kept |= {"model": began.model, "lora_rank": began.lora_rank}
         imitates = method_named(began.algo).imitates
-        checkpoint = StoredWeights(Path(source), run / TOKENIZER_FILE, began.seed, imitates)
+        checkpoint = StoredWeights(
+            Path(source), run / TOKENIZER_FILE, began.seed, imitates, imitates and began.expert == ENV_EXPERT
+        )
     config = layer_settings({"model": model}, _revision_of(model), kept, flags)
     config = replace(config, prompts=kept.get("prompts", {}) | config.prompts)
     plan = _plan_from(Draft(replace(config, episodes=config.eval_episodes)), (), stored, flags)
@@ -156,14 +160,14 @@ def make_plan(draft: Draft, chosen: Iterable[str] = ()) -> Plan:
     loss = load_hook("--loss", config.loss) if config.loss else None
     memory = memory_named(str(config.memory))
     reworded(config.prompts, config.revision)  # refuses a wrong name or placeholder
-    env, opening = _open_env(draft, method)
+    env, opening, lists_actions = _open_env(draft, method)
     conversations = (
         [] if config.expert == ENV_EXPERT else read_conversations(Path(config.expert), config.revision)
     )
     unused = unused_settings(draft.config, method)
     warnings = [f"{flag(name)} has no effect {unused[name]}" for name in sorted(unused.keys() & chosen)]
     warnings += option_warnings(config.env, config.env_option)
-    return Plan(draft, method, env, memory, advantage, loss, conversations, warnings, opening)
+    return Plan(draft, method, env, memory, advantage, loss, conversations, warnings, opening, lists_actions)
 
 
 def _revision_of(model: str | None) -> Given:
@@ -183,22 +187,21 @@ def _written_by_hand(file: ConfigFile) -> list[str]:
     return [] if file.settings.keys() >= MAY_FOLLOW - {"out"} else list(file.settings)
 
 
-def _open_env(draft: Draft, method: Method) -> tuple[EnvSpec, str]:
+def _open_env(draft: Draft, method: Method) -> tuple[EnvSpec, str, bool]:
     config = draft.config
     load = partial(load_env, config.env, revision=config.revision)
     with closing(load(config.env_option, config.env_workers, config.env_timeout)) as env:
-        first = first_step(env)
+        firsts = list(map(first_step, env.singly()))
     draft.config = replace(config, env_option=settled_options(config.env, config.env_option, config.revision))
-    lists_actions = first.legal_actions is not None
+    lists_actions = all(first.legal_actions is not None for first in firsts)
     choose_actions(draft, env, lists_actions)
     if draft.config.actions == "choice":
-        if env.choice_options:
-            options = env.choice_options | config.env_option
-            env = load(options, draft.config.env_workers, draft.config.env_timeout)
+        if any(each.choice_options for each in env.singly()):
+            env = load(config.env_option, draft.config.env_workers, draft.config.env_timeout, for_choice=True)
         env = replace(env, caveat=f"{env.caveat} {env.choice_caveat}".strip())
     follow_env(draft, method, env)
     check_env_use(draft.config, method, env, lists_actions)
-    return env, f"{first.task} {first.text} {first.hint}"
+    return env, max((f"{first.task} {first.text} {first.hint}" for first in firsts), key=len), lists_actions
 
 
 def _run_and_model(source: str) -> tuple[Path | None, str | None]:
@@ -230,4 +233,6 @@ def _task_settings(stored: ConfigFile, flags: Given) -> Given:
     for name in ("max_turns", "env_workers", "env_timeout"):
         if flags.get("env", kept.get("env")) != kept.get("env") or name in stored.defaulted:
             kept.pop(name, None)
+    if flags.get("env", kept.get("env")) != kept.get("env"):
+        kept.pop("opponent_model", None)
     return kept

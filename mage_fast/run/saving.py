@@ -21,9 +21,9 @@ from mage_fast.run.assembly import Assembly
 from mage_fast.run.display import Display
 from mage_fast.run.plan import Plan
 from mage_fast.settings.config import ENV_EXPERT
-from mage_fast.settings.facts import PROMPTS_MARK
+from mage_fast.settings.facts import BARE_REPLIES, PROMPTS_MARK
 from mage_fast.settings.resuming import fixed_settings
-from mage_fast.store.checkpoints import Checkpoints, file_digest, model_inputs
+from mage_fast.store.checkpoints import Checkpoints, file_digest, model_inputs, sample_digest
 from mage_fast.store.folder import (
     ADAPTER_FOLDER,
     BEST_FOLDER,
@@ -131,7 +131,10 @@ class Saver:
         plays_env = settings.algorithm.expert == ENV_EXPERT
         names = ["prompt_format", "revision", *["actions", "memory"] * plays_env]
         names += ["prompt_flags"] * bool(settings.rollout.prompt_flags)
-        marks: dict[str, object] = {PROMPTS_MARK: {name: getattr(settings.rollout, name) for name in names}}
+        bare = {BARE_REPLIES: True} if self._assembly.rollout.schedule.bare_replies else {}
+        marks: dict[str, object] = {
+            PROMPTS_MARK: {name: getattr(settings.rollout, name) for name in names} | bare
+        }
         if self._imitates:
             marks[IMITATION_MARK] = True
         weights = exported_weights(model, masters, settings.run.export_precision, say)
@@ -156,6 +159,9 @@ def _inputs(plan: Plan, assembly: Assembly) -> dict[str, Any]:
     population = {name: float(weight) for name, weight in plan.env.population.items()}
     inputs |= {"population": population, **model_inputs(assembly.model)}
     inputs["environment's caveat"] = plan.env.caveat  # generated data and real data must not mix
+    inputs |= {"mixture": plan.env.recipe} if plan.env.parts else {}
+    for name, model in zip(plan.draft.config.opponent_model, assembly.opponents, strict=True):
+        inputs[f"--opponent-model {name}"] = sample_digest(model)
 
     own = inputs | {name: value for name, value in vars(plan.draft.config).items() if name != "device"}
     first, *others = ranks.gather(own)

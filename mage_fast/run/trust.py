@@ -19,7 +19,8 @@ from mage_fast.base.siblings import is_installed
 from mage_fast.base.terminal import say_aside
 from mage_fast.base.user_code import find_callable
 from mage_fast.envs.host.finding import code_named
-from mage_fast.settings.config import HOOKS, MEMORIES, Config, Given, as_flag, flag
+from mage_fast.envs.host.mixture import read_mixture
+from mage_fast.settings.config import HOOKS, MEMORIES, Config, Given, as_flag, flag, mixture_file
 from mage_fast.settings.files import ConfigFile
 from mage_fast.store.folder import CHECKPOINTS_FOLDER, CONFIG_FILE, METRICS_FILE, MODEL_FOLDER, TOKENIZER_FILE
 
@@ -34,7 +35,7 @@ def vet_stored_settings(file: ConfigFile, config: Config, own: Given) -> None:
         options = without_secrets(config.env_option) if "env" in named else {}
         choices += [f"--env-option {key}={value}" for key, value in options.items()]
         say_aside(f"{path} names code to load: {' '.join(choices)}")
-    for name, code in named.items():
+    for name, code in ((name, each) for name, codes in named.items() for each in _listed(codes)):
         if problem := _objection(name, code, path, is_own(file)):
             raise UsageError(
                 f"{path} names {code}, which {problem}. "
@@ -61,10 +62,25 @@ def _record(run: Path, stored: Given) -> Path:
     return Path(cache, "mage_fast", "own-runs", digest)
 
 
-def _code_in(settings: Given) -> dict[str, str]:
-    """Each as `file.py:NAME` or `module:NAME`, by setting."""
-    named = {name: settings.get(name) for name in _NAMING_CODE} | {"env": code_named(settings.get("env", ""))}
+def _code_in(settings: Given) -> dict[str, str | list[str]]:
+    """Each as `file.py:NAME` or `module:NAME`, by setting. A mixture may name several."""
+    named = {name: settings.get(name) for name in _NAMING_CODE} | {
+        "env": _code_of_env(settings.get("env", ""))
+    }
     return {name: code for name, code in named.items() if code and code not in MEMORIES}
+
+
+def _code_of_env(env: str) -> str | list[str] | None:
+    if not (file := mixture_file(env)):
+        return code_named(env)
+    try:
+        return [code for entry in read_mixture(file).values() if (code := code_named(entry.env))]
+    except UsageError:  # loading it will name the fault
+        return None
+
+
+def _listed(code: str | list[str]) -> list[str]:
+    return [code] if isinstance(code, str) else code
 
 
 def _objection(name: str, code: str, config_file: Path, is_users_own: bool) -> str | None:

@@ -1,7 +1,8 @@
 """The sampler: continuous batching. Each step prefills and decodes for all open requests together."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import torch
@@ -110,6 +111,15 @@ class Sampler:
         self._model.refresh()
         self._pages.clear()
         self.computed_tokens = 0
+
+    @contextmanager
+    def borrowed(self) -> Iterator["Sampler"]:
+        """For an opponent. With pages from earlier iterations, it would round otherwise after a resume."""
+        self._pages.clear()
+        try:
+            yield self
+        finally:
+            self.release_memory()
 
     def submit(self, trial: int, request: Request) -> Reply | None:
         if trial not in self._sequences:

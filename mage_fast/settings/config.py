@@ -3,6 +3,7 @@
 import os
 from dataclasses import dataclass, field, fields
 from datetime import date
+from pathlib import Path
 from types import NoneType
 from typing import Any, Literal, TypeAlias, get_args
 
@@ -16,6 +17,7 @@ REVISION = 3  # of our prompts, parsing and games. docs/settings.md says what ea
 ENV_EXPERT = "env"
 MEMORIES = ("history", "reflection", "both", "none")
 REFLECTING_MEMORIES = ("reflection", "both")
+MAX_OPPONENT_MODELS = 256
 _LARGEST = 10**12  # of a number with no bound of its own: its square must still fit fp32
 
 Actions = Literal["text", "choice"]
@@ -126,6 +128,11 @@ class Config:
     tree_baseline: bool | None = _setting(None, "also compare tokens drawn after the same context")
     optimiser: OptimiserName | None = _setting(None, "for the layers' matrices; the rest take AdamW")
     prose_kl: float | None = _setting(None, "KL from the initial model on notes and reasoning alone", 0)
+    league: int = _setting(0, "frozen copies of the policy to keep as opponents", 0, MAX_OPPONENT_MODELS)
+    league_every: int = _setting(10, "iterations between those copies", 1)
+    opponent_model: list[str] = field(
+        default_factory=list, metadata={"help": "a fixed model to play against; may be repeated"}
+    )
 
 
 SETTINGS = {setting.name: setting for setting in fields(Config)}
@@ -145,6 +152,13 @@ def as_flag(name: str, value: object) -> str:
     return f"{flag(name)} {value}"
 
 
+def mixture_file(env: str) -> Path | None:
+    """That of `mix:FILE`. A user's module may be called mix too, and then a class's name follows."""
+    prefix, _, rest = env.partition(":")
+    is_file = prefix == "mix" and bool(rest) and (not rest.isidentifier() or os.path.isfile(rest))
+    return Path(os.path.expanduser(rest)) if is_file else None
+
+
 def type_of(name: str) -> Any:
     """A setting's type once it is given."""
     return get_args(SETTINGS[name].type)[0] if name in MAY_FOLLOW else SETTINGS[name].type
@@ -158,6 +172,8 @@ def read_setting(name: str, value: object) -> Any:
         return read_options(value, flag(name))
     if name == "prompts":
         return read_rewording(value)
+    if name == "opponent_model":
+        return _read_models(value if isinstance(value, list | tuple) else [] if value is None else [value])
     if name in (*HOOKS, "date") and value in ("", None):
         return ""
     if callable(value) and name in PATHS:
@@ -173,3 +189,14 @@ def read_setting(name: str, value: object) -> Any:
     if name == "memory" and typed not in MEMORIES and ":" not in typed:
         raise UsageError(f"--memory must be one of {', '.join(MEMORIES)}, or file.py:NAME, got {value!r}")
     return os.path.expanduser(typed) if name in PATHS else typed
+
+
+def _read_models(values: list[object] | tuple[object, ...]) -> list[str]:
+    if len(values) > MAX_OPPONENT_MODELS:
+        raise UsageError(
+            f"--opponent-model can name at most {MAX_OPPONENT_MODELS} models, got {len(values):,}"
+        )
+    names = [os.path.expanduser(convert(value, str, "--opponent-model")) for value in values]
+    for name in (name for name in names if names.count(name) > 1):
+        raise UsageError(f"--opponent-model {name} is given twice")
+    return names

@@ -1,6 +1,9 @@
 """Refuses settings that cannot combine, and names those without effect, before any weights are loaded."""
 
+from collections.abc import Mapping
+
 from mage_fast.base.errors import UsageError
+from mage_fast.records import SNAPSHOT
 from mage_fast.settings.config import ENV_EXPERT, MEMORIES, REFLECTING_MEMORIES, Config, flag
 from mage_fast.settings.facts import EnvFacts, MethodFacts, ModelFacts
 from mage_fast.settings.resolved import Settings
@@ -19,7 +22,8 @@ def check_method_use(config: Config, method: MethodFacts) -> None:
     algo = f"--algo {config.algo}"
     if config.expert != ENV_EXPERT and not method.imitates:
         raise UsageError(f"{algo} uses no --expert: choose one that imitates, such as sft")
-    for name in ("warmup_iterations", "mix_opponents", "exploration", "tree_baseline", "prose_kl"):
+    opposing = ("mix_opponents", "league", "opponent_model")
+    for name in ("warmup_iterations", "exploration", "tree_baseline", "prose_kl", *opposing):
         if method.imitates and getattr(config, name):
             raise UsageError(f"{flag(name)} is for learning from rewards, not for {algo}")
     if config.advantage and "advantage" not in method.reads:
@@ -61,21 +65,26 @@ def unused_settings(config: Config, method: MethodFacts) -> dict[str, str]:
         unused["max_reply_tokens"] = "on the reasoning, whose limit is --reasoning-tokens"
     if not config.reasoning_tokens and config.memory not in REFLECTING_MEMORIES:
         unused["prose_kl"] = "without reflections or --reasoning-tokens"
+    if not config.league:
+        unused["league_every"] = "without --league"
+    elif config.iterations is not None and config.league_every >= config.iterations:
+        unused["league"] = f"in a run that ends by --league-every {config.league_every}"
     if not config.env_workers:
         unused["env_timeout"] = "without --env-workers"
     return unused
 
 
-def options_against_choice(config: Config, env: EnvFacts) -> list[str]:
+def options_against_choice(options: Mapping[str, object], env: EnvFacts) -> list[str]:
     """Such as several moves a turn, where each legal action is one move."""
-    chosen = {key: config.env_option.get(key, needed) for key, needed in env.choice_options.items()}
-    return [f"{key}={value}" for key, value in chosen.items() if str(value) != str(env.choice_options[key])]
+    chosen = {key: options.get(key, needed) for key, needed in env.choice_options.items()}
+    changed = (key for key, value in chosen.items() if str(value) != str(env.choice_options[key]))
+    return [*env.against_choice, *(f"{key}={chosen[key]}" for key in changed)]
 
 
 def check_env_use(config: Config, method: MethodFacts, env: EnvFacts, lists_actions: bool) -> None:
     if config.actions == "choice" and not lists_actions:
         raise UsageError(f"--actions choice needs legal actions, and {config.env} lists none: use text")
-    if config.actions == "choice" and (options := options_against_choice(config, env)):
+    if config.actions == "choice" and (options := options_against_choice(config.env_option, env)):
         raise UsageError(f"--env-option {options[0]} needs --actions text")
     if config.actions == "choice" and config.thinking and not config.reasoning_tokens:
         raise UsageError("--thinking needs --actions text or --reasoning-tokens: a choice is only the action")
@@ -88,10 +97,24 @@ def check_env_use(config: Config, method: MethodFacts, env: EnvFacts, lists_acti
         raise UsageError("--warmup-iterations needs --actions choice")
     if config.actions == "text" and config.prose_kl:
         raise UsageError("--prose-kl needs --actions choice: set it to 0, and for text use --kl-coef")
-    if config.mix_opponents and len(env.population) < 2:
-        raise UsageError(f"--mix-opponents needs several opponents, and this run has {len(env.population)}")
+    _check_opponents(config, env)
     if method.imitates and config.expert == ENV_EXPERT:
         _check_env_expert(config, env)
+
+
+def _check_opponents(config: Config, env: EnvFacts) -> None:
+    for name in ("league", "opponent_model"):
+        if getattr(config, name) and not env.seats_models:
+            raise UsageError(
+                f"{flag(name)} needs a game for two in which a model can play, such as kuhn, tictactoe "
+                f"or openspiel:GAME, and {config.env} is none: a class needs last_step_for_opponent()"
+            )
+    bots = {name for each in env.singly() for name in (*each.population, *each.held_out)}
+    for name in (name for name in config.opponent_model if name in bots or name.startswith(SNAPSHOT)):
+        raise UsageError(f"--opponent-model {name} has another opponent's name: for a folder, write ./{name}")
+    count = max(len(each.population) for each in env.singly()) + len(config.opponent_model) + config.league
+    if config.mix_opponents and count < 2:
+        raise UsageError(f"--mix-opponents needs several opponents, and this run has {count}")
 
 
 def _check_env_expert(config: Config, env: EnvFacts) -> None:

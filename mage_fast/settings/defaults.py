@@ -112,7 +112,7 @@ def choose_actions(draft: Draft, env: EnvFacts, lists_actions: bool) -> None:
         draft.offer("for --thinking", actions="text")
     elif env.choice_caveat and config.model != "tiny":  # which could not write an action
         draft.offer(f"a list of actions would make {config.env} easier", actions="text")
-    elif options := options_against_choice(config, env):
+    elif options := options_against_choice(config.env_option, env):
         draft.offer(f"for --env-option {options[0]}", actions="text")
     else:
         draft.offer(f"{config.env} lists its legal actions", actions="choice")

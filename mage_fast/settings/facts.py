@@ -1,10 +1,11 @@
 """What the defaults depend on. The folders above supply these, before any weights are loaded."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 PROMPTS_MARK = "mage_fast_prompts"  # in a saved model's config: the settings that made its prompts
+BARE_REPLIES = "bare_replies"  # among those: its prompts ask for no reasoning
 UNMARKED_REVISION = 2  # for a mark that names none. Revision 1 has the same wording
 
 
@@ -30,6 +31,13 @@ class EnvFacts:
     is_terse: bool = False  # a turn is a few words. Only our own games say so
     has_expert: bool = False
     has_expert_notes: bool = False
+    seats_models: bool = False  # a model can play its other seat
+    against_choice: tuple[str, ...] = ()  # options in a mixture's file that need `--actions text`
+    held_out: tuple[str, ...] = ()
+
+    def singly(self) -> Sequence["EnvFacts"]:
+        """Itself, or a mixture's environments."""
+        return [self]
 
 
 @dataclass(frozen=True)

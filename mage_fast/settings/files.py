@@ -31,6 +31,9 @@ _BEFORE_THEY_EXISTED = {
     "tree_baseline": False,
     "optimiser": "adamw",
     "prose_kl": 0.0,
+    "league": 0,
+    "league_every": 10,
+    "opponent_model": [],
 }
 
 

@@ -47,6 +47,8 @@ class FlagParser(argparse.ArgumentParser):
                 self.add_argument(flag(name), action=argparse.BooleanOptionalAction, help=text)
             elif name == "prompts":
                 self.add_argument(flag(name), action=Once, metavar="FILE", help=text)
+            elif name == "opponent_model":
+                self.add_argument(flag(name), action="append", metavar="MODEL", help=text)
             elif get_origin(kind) is dict:
                 self.add_argument(flag(name), action="append", metavar="KEY=VALUE", help=text)
             else:

@@ -100,9 +100,8 @@ def _as_revision_1_read(value: Any) -> Any:
 
 def _suited_to(method: MethodFacts, layer: Given) -> Given:
     """Less what it set for meta-RL, or for learning from rewards, if the method does not do that."""
-    unsuited = (
-        {"kl_coef", "entropy_coef", "exploration", "tree_baseline", "prose_kl"} if method.imitates else set()
-    )
+    for_rewards = {"kl_coef", "entropy_coef", "exploration", "tree_baseline", "prose_kl"}
+    unsuited = for_rewards | {"league", "opponent_model"} if method.imitates else set()
     if not method.across_episodes:
         unsuited |= {"episode_gamma", "memory"} if layer.get("memory") in MEMORIES else {"episode_gamma"}
     return {name: value for name, value in layer.items() if name not in unsuited}

@@ -153,6 +153,8 @@ class AlgorithmSettings:
     advantage: str
     loss: str
     round_iterations: int
+    league: int
+    league_every: int
     tasks: TaskSettings
     credit: CreditSettings
     update: UpdateSettings

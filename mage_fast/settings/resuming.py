@@ -6,7 +6,7 @@ from typing import Any
 
 from mage_fast.base.errors import UsageError
 from mage_fast.base.secrets import HIDDEN, secret_options, without_secrets
-from mage_fast.settings.config import ENV_EXPERT, HOOKS, Config, flag
+from mage_fast.settings.config import ENV_EXPERT, HOOKS, Config, flag, mixture_file
 from mage_fast.settings.defaults import Draft
 from mage_fast.settings.files import ConfigFile, shown_settings
 from mage_fast.settings.layers import agrees
@@ -57,12 +57,14 @@ def edited_setting(then: dict[str, Any], now: dict[str, Any]) -> str | None:
 
 
 def _shown(value: object) -> object:
-    return without_secrets(value) if isinstance(value, dict) else "none" if value == "" else value
+    return without_secrets(value) if isinstance(value, dict) else "none" if value in ("", []) else value
 
 
 def _has_moved(name: str, stored: str, given: str) -> bool:
     """Whether a file is only named by another path. A checkpoint tells if a model or expert has changed."""
-    if name in ("env", "memory", *HOOKS):
+    if name == "env" and (then := mixture_file(str(stored))) and (now := mixture_file(given)):
+        stored, given = str(then), str(now)
+    elif name in ("env", "memory", *HOOKS):
         (stored, _, old_member), (given, _, member) = stored.rpartition(":"), given.rpartition(":")
         if member != old_member or not stored.endswith(".py") or not given.endswith(".py"):
             return False

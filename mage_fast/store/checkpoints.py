@@ -189,6 +189,11 @@ def model_inputs(model: LoadedModel) -> dict[str, str]:
     return inputs
 
 
+def sample_digest(model: LoadedModel) -> str:
+    """Tells a model from another, whatever precision it is held in."""
+    return hashlib.sha256(b"".join(each.numpy().tobytes() for each in model.initial.values())).hexdigest()
+
+
 def _check_inputs(manifest: dict[str, Any], inputs: dict[str, Any]) -> None:
     for name, value in inputs.items():
         if manifest["inputs"].get(name) != value:

@@ -91,6 +91,7 @@ def _trial_line(iteration: int, trial: Trial, rows: Sequence[CreditedRow]) -> di
     return {
         "iteration": iteration,
         "group": trial.group,
+        **({} if trial.env is None else {"env": trial.env}),
         "opponent": trial.opponent,
         "seat": trial.seat,
         "overflowed": trial.episodes[-1].overflowed,

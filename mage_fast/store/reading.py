@@ -74,6 +74,10 @@ def read_metrics(folder: Path) -> Iterator[dict[str, Any]]:
     return (_parse(*line) for line in _lines(folder / METRICS_FILE))
 
 
+def first_validation(folder: Path) -> dict[str, Any] | None:
+    return next((_parse(*line) for line in _lines(folder / VALIDATIONS_FILE)), None)
+
+
 def _lines(path: Path) -> Iterator[tuple[str, bytes]]:
     """Each with its place. A last line that is still being written is left out."""
     if path.is_file():

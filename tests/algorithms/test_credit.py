@@ -31,7 +31,7 @@ def trial(*episodes, group=0):
 def credit(*trials, backend="native", algo="mage", **given):
     method = method_named(algo)
     rules = credit_of(method, part(CreditSettings, algo=algo, **{"reward_scale": 1.0} | given), backend)
-    return assign_credit(trials, rules, lambda group: method.advantages(group, rules))
+    return assign_credit(trials, lambda _: rules, method.advantages)
 
 
 @pytest.mark.parametrize(

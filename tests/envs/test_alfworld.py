@@ -18,6 +18,7 @@ from mage_fast.envs.alfworld.dataset import Dataset
 from mage_fast.envs.alfworld.env import AlfWorld
 from mage_fast.envs.alfworld.games import TASK_TYPES, TEST_SPLITS, Game, import_alfworld
 from mage_fast.envs.alfworld.generator import generate_game
+from mage_fast.envs.alfworld.searcher import Lost, Searcher
 from mage_fast.envs.host.finding import env_factory
 from mage_fast.envs.host.loading import load_env
 from mage_fast.envs.host.tasks import evaluation_tasks
@@ -58,11 +59,11 @@ def generated(seed, split, task_type):
     return generate_game(seed, split, task_type)
 
 
-def playing(data, game):
+def playing(data, game, **options):
     """An environment whose folder has this one game, under every type's name."""
     for split, task_type in product(SPLITS, TASK_TYPES):
         write(data, split, task_type, game=game)
-    return AlfWorld(task_types="pick")
+    return AlfWorld(task_types="pick", **options)
 
 
 def any_command(commands, rng):
@@ -73,7 +74,7 @@ def any_command(commands, rng):
 
 def follow_the_expert(env):
     steps = []
-    while len(steps) < 15 and not (steps and steps[-1].done):
+    while len(steps) < 80 and not (steps and steps[-1].done):
         steps.append(env.step(env.expert_action()))
     return steps
 
@@ -187,8 +188,9 @@ def test_a_file_that_goes_missing_is_named(data):
 
 @pytest.mark.engines
 @pytest.mark.parametrize("seed", range(len(TASK_TYPES)), ids=list(TASK_TYPES))
-def test_the_expert_wins_held_out_games_also_after_straying(seed):
-    env, rng = AlfWorld(test_split=TEST_SPLITS[seed % 2]), random.Random(seed)
+@pytest.mark.parametrize("expert", ["searcher", "planner"])
+def test_the_expert_wins_held_out_games_also_after_straying(seed, expert):
+    env, rng = AlfWorld(test_split=TEST_SPLITS[seed % 2], expert=expert), random.Random(seed)
     opening = env.reset(seed, "test")
     steps = follow_the_expert(env)
     assert all(step.valid for step in steps)
@@ -203,6 +205,50 @@ def test_the_expert_wins_held_out_games_also_after_straying(seed):
     assert follow_the_expert(env)[-1].success
     env.restart()
     assert follow_the_expert(env) == steps
+
+
+def test_the_searcher_goes_by_what_it_was_told_and_remembers_where_the_second_object_is():
+    searcher = Searcher("You see a drawer 2, a drawer 1, a shelf 1, and a desk 1.", "put two pen in shelf.")
+    script = {
+        "go to desk 1": "On the desk 1, you see a pencil 1.",
+        "go to shelf 1": "On the shelf 1, you see nothing.",
+        "go to drawer 2": "The drawer 2 is closed.",
+        "open drawer 2": "In it, you see a pen 2, and a pen 1.",
+        "take pen 2 from drawer 2": "",
+        "go to shelf 1 ": "On the shelf 1, you see nothing.",
+        "move pen 2 to shelf 1": "",
+        "go to drawer 2 ": "The drawer 2 is open. In it, you see a pen 1.",
+        "take pen 1 from drawer 2": "",
+    }
+    commands = [*map(str.strip, script), "go to drawer 1", "take pen 3 from drawer 1"]
+    for command, feedback in script.items():
+        assert searcher.action(commands) == command.strip()
+        searcher.observe(command, feedback)
+    with pytest.raises(Lost, match="cannot read the task"):
+        Searcher("You see a desk 1.", "tidy up.").action(commands)
+
+
+@pytest.mark.engines
+def test_the_searcher_wins_in_the_older_grammar_and_needs_no_list_of_commands(data):
+    game = generated(0, "train", "pick2")
+    older = game.grammar.replace("move {o} to {r}", "put {o} in/on {r}").replace("at {r.name}.", "at loc 1.")
+    env = playing(data, replace(game, grammar=older), show_commands=False)
+    assert env.reset(0, "test").hint == ""
+    steps = follow_the_expert(env)
+    assert steps[0].text.startswith("You arrive at loc 1.")
+    assert any(" in/on " in command for step in steps[:-1] for command in step.legal_actions)
+    assert steps[-1].success
+
+
+@pytest.mark.engines
+def test_a_run_of_an_earlier_revision_keeps_the_planner():
+    def wins_in(env):
+        env.reset(0, "train")
+        return len(follow_the_expert(env))
+
+    assert (
+        wins_in(env_factory("alfworld", {}, 2)()) == wins_in(AlfWorld(expert="planner")) < wins_in(AlfWorld())
+    )
 
 
 @pytest.mark.engines
@@ -310,7 +356,7 @@ def test_evaluation_plays_every_game_once_and_has_the_types_left_out_as_variants
 def test_the_expert_goes_to_the_receptacle_that_it_uses_when_several_share_a_location(data):
     game = generated(0, "train", "pick")
     problem = re.sub(r"(AtLocation \S+) loc_bar_\d", r"\1 loc_bar_0", game.pddl_problem)
-    env = playing(data, replace(game, pddl_problem=problem))
+    env = playing(data, replace(game, pddl_problem=problem), expert="planner")
     env.reset(0, "test")
     arrival, use, *_, last = follow_the_expert(env)
     assert use.text.count(re.match(r"You arrive at (.*?)\.", arrival.text)[1])
@@ -330,7 +376,7 @@ def test_the_expert_goes_to_the_receptacle_that_it_uses_when_several_share_a_loc
 )
 def test_a_game_that_cannot_be_played_is_named(data, field, old, new, message):
     game = generated(0, "train", "pick")
-    env = playing(data, replace(game, **{field: getattr(game, field).replace(old, new)}))
+    env = playing(data, replace(game, **{field: getattr(game, field).replace(old, new)}), expert="planner")
 
     def begin():
         env.reset(0, "train")
@@ -359,8 +405,8 @@ def test_mage_trains(train):
 
 
 @pytest.mark.engines
-def test_stepagent_trains_on_the_planners_wins(train):
-    out = train("--algo stepagent-implicit --env-workers 0")
+def test_stepagent_trains_on_the_experts_wins(train):
+    out = train("--algo stepagent-implicit --env-workers 0 --max-turns 30")
     (metrics,) = read(f"{out}/metrics.jsonl")
     assert metrics["unusable_expert_rows"] == 0
     assert metrics["grad_norm"] > 0

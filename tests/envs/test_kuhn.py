@@ -1,5 +1,4 @@
 from collections import Counter
-from dataclasses import asdict
 from fractions import Fraction
 from itertools import product
 from statistics import fmean
@@ -87,7 +86,7 @@ def test_always_betting_loses_a_ninth_while_winning_most_often():
     spec = load_env("kuhn", {})
     env = KuhnPoker()
     ends = [
-        play_hand(env, env.reset(**asdict(task)), ["BET"])[-1]
+        play_hand(env, env.reset(task.seed, task.split, task.opponent, task.seat), ["BET"])[-1]
         for task in evaluation_tasks(spec, spec.population, 36)
     ]
     assert fmean(end.reward for end in ends) == pytest.approx(-1 / 9)

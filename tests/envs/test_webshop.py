@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 
 from mage_fast.base.errors import UsageError
+from mage_fast.envs.bm25 import Index
 from mage_fast.envs.host.loading import load_env
 from mage_fast.envs.host.probing import first_step
 from mage_fast.envs.webshop import env as env_module
@@ -22,8 +23,7 @@ from mage_fast.envs.webshop.env import WebShop
 from mage_fast.envs.webshop.generated import generate
 from mage_fast.envs.webshop.goals import Goal, GoalPool
 from mage_fast.envs.webshop.scoring import score
-from mage_fast.envs.webshop.search import Index
-from mage_fast.envs.webshop.shop import open_shop
+from mage_fast.envs.webshop.shop import open_shop, searched_text
 from places import ROOT
 from running import read, rows_of, run
 
@@ -150,7 +150,7 @@ def test_no_product_or_wording_is_in_both_splits(goals):
 
 
 def test_search_reads_title_description_first_feature_and_options(products):
-    index = Index(list(products.values()))
+    index = Index(list(products.values()), searched_text)
     found = {
         query: [product.asin for product in index.search(query)]
         for query in (
@@ -174,7 +174,7 @@ def test_search_reads_title_description_first_feature_and_options(products):
 
 def test_equal_results_keep_their_order_and_stop_at_fifty(products):
     copies = [replace(products["T03"], asin=str(number)) for number in range(80)]
-    assert Index(copies).search("dog") == tuple(copies[:50])
+    assert Index(copies, searched_text).search("dog") == tuple(copies[:50])
 
 
 def test_results_come_in_five_pages_of_ten():

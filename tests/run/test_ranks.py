@@ -40,6 +40,7 @@ ALIKE = {
     "hooks": f"{HOOKS} --groups 3 --updates-per-iteration 2 --micro-batch-tokens 150 --kl-coef 0.5",
     "short-250": "--groups 8",
     "walks": "--env on_two_ranks:UnevenWalks --episodes 1 --groups 4 --group-size 8 --iterations 4",
+    "league": "--league 1 --league-every 1 --opponent-model llama --groups 10 --eval-trials 8",
     "bounds": "--clip-low 0.01 --clip-high 0.02 --updates-per-iteration 2 --lr 1e-4 --iterations 1",
 }
 LEARNS = f"--device cpu {SMALL} --kl-coef 0.5 --lr 1e-4"
@@ -48,6 +49,7 @@ RESUMED = {
     "from-two-lora": "--model llama --lora-rank 2 --warmup-iterations 0",
     "from-two-inverse": "--env tictactoe --algo stepagent-inverse",
     "from-two-hooks": HOOKS,
+    "from-two-league": "--league 2 --league-every 1 --groups 6",
 }
 # Each fails in the second iteration, the loss after a step. Only the leading rank calls the first two.
 HOOK_FAULTS = ("advantage:2:nan", "loss:3:raises", "memory:8:shape")

@@ -101,6 +101,7 @@ OTHER_VALUES = {
     "advantage": "math:sqrt",
     "loss": "math:sqrt",
     "prompts": {"heading": "Try {number}:"},
+    "opponent_model": ["rival"],
     "episodes": 5,
     "groups": 5,
     "max_context_tokens": 500,

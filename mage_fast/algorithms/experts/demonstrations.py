@@ -40,7 +40,10 @@ def env_expert(schedule: Schedule, settings: TaskSettings, failures: FailureLog)
 
     def play(tasks: Sequence[Task]) -> list[Demonstration | EnvFailure]:
         watch = Watch(failures)
-        return env.run(watch.over(env.using(partial(_demonstrate, schedule, task)), task) for task in tasks)
+        return env.run(watch.over(demonstrate(schedule.of(task), task), task) for task in tasks)
+
+    def demonstrate(own: Schedule, task: Task) -> Waiting[Demonstration]:
+        return own.env.using(partial(_demonstrate, own, task))
 
     def demonstrations(iteration: int) -> list[Demonstration]:
         tasks = training_tasks(env, settings.seed, iteration, settings.groups)

@@ -14,7 +14,8 @@ _APPLIANCES = {"clean": "sinkbasin", "heat": "microwave", "cool": "fridge"}
 _UNDOES = {"heat": "cool", "cool": "heat"}
 _GOAL = re.compile(
     r"(?P<verb>put|find|clean|heat|cool|examine|look) (?P<count>a|some|two|at|the) "
-    r"(?:(?P<state>clean|hot|cool) )?(?P<wanted>\w+) (?:and put \w+ )?(?:in|on|under the|with the) (?P<to>\w+)"
+    r"(?:(?P<state>clean|hot|cool) )?(?P<wanted>\w+) (?:and put \w+ )?"
+    r"(?:in|on|under the|with the) (?P<to>\w+)"
 )
 _THING = re.compile(r"\ba (\w+ \d+)")
 

@@ -22,17 +22,20 @@ def check_env(env: Any, name: str) -> None:
     for attribute, (is_sound, expected) in _ATTRIBUTES.items():
         if hasattr(env, attribute) and not is_sound(value := getattr(env, attribute)):
             raise UsageError(f"environment {name}: {attribute} must be {expected}, got {value!r:.80}")
-    seating = ("opponent", "seat") if getattr(env, "population", None) else ()
+    seating = ("opponent", "seat") if getattr(env, "population", None) or seats_models(env) else ()
     calls = {"reset": (("seed", "split"), seating), "restart": ((), ()), "step": (("action",), ())}
-    calls |= {
-        method: ((), ()) for method in ("expert_action", "expert_note", "close") if hasattr(env, method)
-    }
+    optional = ("expert_action", "expert_note", "last_step_for_opponent", "close")
+    calls |= {method: ((), ()) for method in optional if hasattr(env, method)}
     for method, (positional, keywords) in calls.items():
         try:
             inspect.signature(getattr(env, method)).bind(*positional, **dict.fromkeys(keywords))
         except TypeError:
             arguments = ", ".join(("self", *positional, *keywords))
             raise UsageError(f"environment {name} needs a method {method}({arguments})") from None
+
+
+def seats_models(env: Any) -> bool:
+    return hasattr(env, "last_step_for_opponent")
 
 
 def check_step(step: object) -> Step:
@@ -78,7 +81,7 @@ def _check_text(what: str, text: object) -> str:
 
 
 RESULT_CHECKS: dict[str, Callable[[object], object]] = {
-    **dict.fromkeys(("reset", "restart", "step"), check_step),
+    **dict.fromkeys(("reset", "restart", "step", "last_step_for_opponent"), check_step),
     **{name: partial(_check_text, name) for name in ("rules", "expert_action", "expert_note")},
 }
 

@@ -15,9 +15,11 @@ from mage_fast.base.waiting import Waiting, run_alone
 from mage_fast.envs.host.failures import EnvFailure
 from mage_fast.envs.host.instances import Instance, reset, with_rules
 from mage_fast.envs.host.loading import EnvSpec
+from mage_fast.envs.host.probing import first_step
+from mage_fast.envs.host.seating import TwoSeats
 from mage_fast.envs.host.tasks import evaluation_tasks, training_tasks
 from mage_fast.envs.host.worker import plain
-from mage_fast.envs.protocol import Step
+from mage_fast.envs.protocol import MODEL, Step
 from mage_fast.records import Task
 
 _TASKS, _SLOW_TASKS = 24, 4
@@ -67,6 +69,8 @@ def examine(env: EnvSpec, elsewhere: EnvSpec) -> Iterator[Verdict]:
         checks["threads"] = partial(_threads, together, scripts)
     if env.held_out or env.variants:
         checks["held out"] = partial(_held_out, env)
+    if env.seats_models:
+        checks["other seat"] = partial(_other_seat, env)
     if env.has_expert:
         checks["expert"] = partial(_expert, env)
     for name, check in checks.items():
@@ -112,6 +116,20 @@ def _held_out(env: EnvSpec) -> str:
         except EnvFailure as failure:
             raise EnvFailure(f"with {name}, {failure}", failure.trace) from None
     return f"played {'; '.join(parts)}"
+
+
+def _other_seat(env: EnvSpec) -> str:
+    """With random moves where a model's would be."""
+
+    def play(task: Task, instance: Instance) -> Waiting[None]:
+        seated = TwoSeats(instance, MODEL)
+        if (yield from _improvise(env, replace(task, opponent=MODEL), False, seated)).seen[-1].done:
+            yield from instance.call("last_step_for_opponent")
+
+    if first_step(env).legal_actions is None:
+        raise _Doubt("it lists no legal actions, so only a model can try it")
+    env.run(env.using(partial(play, task)) for task in _tasks(env))
+    return "a model can take it"
 
 
 def _same_seed(env: EnvSpec, scripts: Sequence[_Script]) -> str:

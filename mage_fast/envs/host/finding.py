@@ -8,7 +8,7 @@ from typing import Any
 from mage_fast.base.errors import unknown_name
 from mage_fast.base.nesting import WrittenFloat
 from mage_fast.base.user_code import find_callable
-from mage_fast.settings.config import REVISION
+from mage_fast.settings.config import REVISION, mixture_file
 from mage_fast.settings.options import typed_options, untyped_switches
 
 BUILT_IN = {
@@ -23,6 +23,7 @@ BUILT_IN = {
     "webshop": "mage_fast.envs.webshop.env:WebShop",
     "alfworld": "mage_fast.envs.alfworld.env:AlfWorld",
     "scienceworld": "mage_fast.envs.scienceworld.env:ScienceWorld",
+    "qa": "mage_fast.envs.qa.env:MultiHop",
 }
 # What follows the prefix is the adapter's first argument.
 ADAPTERS = {
@@ -30,7 +31,7 @@ ADAPTERS = {
     "gem": "mage_fast.envs.gym:Gem",
     "gym": "mage_fast.envs.gym:Gym",
 }
-OTHER_FORMS = ("openspiel:GAME", "gem:ID", "gym:module:Class", "module:Class", "file.py:Class")
+OTHER_FORMS = ("mix:FILE", "openspiel:GAME", "gem:ID", "gym:module:Class", "module:Class", "file.py:Class")
 ENV_NAMES = (*BUILT_IN, *OTHER_FORMS)
 
 
@@ -85,7 +86,7 @@ def _as_of(revision: int, env_class: Any) -> Any:
 def code_named(name: str) -> str | None:
     """The `file.py:NAME` or `module:NAME` within an environment's name, unless the code is ours."""
     prefix, _, rest = name.partition(":")
-    if prefix in ADAPTERS:
+    if prefix in ADAPTERS or mixture_file(name):
         return rest if prefix == "gym" else None
     return name if rest and name not in BUILT_IN.values() else None
 

@@ -1,23 +1,28 @@
 """From `--env` and its options to a source of environments."""
 
-from collections.abc import Callable, Generator, Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Generator, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, TypeVar
+from pathlib import Path
+from statistics import fmean
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 from mage_fast.base.errors import UsageError, one_line
 from mage_fast.base.user_code import pinned_files
 from mage_fast.base.waiting import Wait, Waiting, run_together
 from mage_fast.base.working_folder import users_folder
-from mage_fast.envs.host.checks import check_env
+from mage_fast.envs.host.checks import check_env, seats_models
 from mage_fast.envs.host.failures import EnvFailure
 from mage_fast.envs.host.finding import env_factory
 from mage_fast.envs.host.instances import Instance, LocalInstance
+from mage_fast.envs.host.mixture import read_mixture
 from mage_fast.envs.host.pool import WorkerPool
 from mage_fast.envs.host.remote import RemoteInstance
+from mage_fast.envs.host.seating import RANDOM, against_random
 from mage_fast.envs.host.worker import recipe_for
 from mage_fast.envs.population import whole_shares
-from mage_fast.settings.config import REVISION
+from mage_fast.settings.config import REVISION, mixture_file
+from mage_fast.settings.conflicts import options_against_choice
 from mage_fast.settings.facts import EnvFacts
 
 Asked = TypeVar("Asked")
@@ -32,13 +37,28 @@ class EnvSpec(EnvFacts):
     timeout_reward: float = 0.0
     no_action_reward: float = 0.0
     cases: int = 1  # `seed % cases` picks among this many tasks, which are then dealt evenly
-    held_out: tuple[str, ...] = ()
     ceilings: Callable[[dict[str, float], int], dict[str, float]] | None = None
     caveat: str = ""
     thread_safe: bool = False
     variants: dict[str, "EnvSpec"] = field(default_factory=dict)  # for evaluation, by their options
     pool: WorkerPool | None = None  # shared with the variants
     at_once: int = 1  # of the jobs of `run`
+    parts: dict[str, "EnvSpec"] = field(default_factory=dict)  # of a mixture, which has no instances itself
+    weights: dict[str, float] = field(default_factory=dict)  # of those that are not held out
+    recipe: list[str] = field(default_factory=list)  # what the mixture's file said of those, without secrets
+
+    def singly(self) -> list["EnvSpec"]:
+        return list(self.parts.values()) or [self]
+
+    def joined_by(self, names: Collection[str]) -> "EnvSpec":
+        """With these models in its population, each with the mean weight of those that were there."""
+        if self.parts:
+            return replace(self, parts={name: part.joined_by(names) for name, part in self.parts.items()})
+        if not (names and self.seats_models):
+            return self
+        return replace(
+            self, population=self.population | dict.fromkeys(names, fmean(self.population.values()))
+        )
 
     def using(
         self, use: Callable[[Instance], Generator[Asked, Any, Result]]
@@ -67,6 +87,23 @@ _PLAIN_ATTRIBUTES = (
     *("max_turns", "reward_scale", "timeout_reward", "no_action_reward", "cases", "ceilings"),
     *("caveat", "choice_caveat", "default_workers", "default_timeout", "thread_safe", "is_terse"),
 )
+_OF_THE_SLOWEST = ("max_turns", "default_workers", "default_timeout")  # of a mixture
+_OF_ALL = ("is_terse", "has_expert", "has_expert_notes")
+
+
+class _Found(NamedTuple):
+    """An environment whose attributes have been read."""
+
+    name: str
+    options: Mapping[str, object]
+    attributes: dict[str, Any]
+    variants: dict[str, "_Found"]
+    parts: dict[str, "_Found"]
+
+    def singly(self) -> list["_Found"]:
+        """All that have instances."""
+        below = [each for found in (self.variants | self.parts).values() for each in found.singly()]
+        return below if self.parts else [self, *below]
 
 
 def load_env(
@@ -76,33 +113,90 @@ def load_env(
     timeout: float | None = None,
     hash_seed: int = 0,
     revision: int = REVISION,
+    for_choice: bool = False,
 ) -> EnvSpec:
     """Makes one instance in this process, to read its attributes. None takes the value that it asks for."""
     pinned_files.clear()
-    attributes, changes = _read_attributes(name, options, revision)
-    size = attributes.get("default_workers", 0) if workers is None else workers
-    if size and "__main__" in name.split(":"):
-        raise UsageError(f"a worker cannot import {name}: name its file, or set --env-workers 0")
-    timeout = timeout or attributes.get("default_timeout", EnvSpec.default_timeout)
-    variants = {
-        ", ".join(f"{key}={value}" for key, value in changed.items()): {**options, **changed}
-        for changed in changes
-    }
-    theirs = {label: _read_attributes(name, chosen, revision)[0] for label, chosen in variants.items()}
-    is_shared = all(each.get("thread_safe") for each in (attributes, *theirs.values()))
+    find = partial(_find, revision=revision, for_choice=for_choice)
+    with users_folder():
+        if (file := mixture_file(name)) and options:
+            raise UsageError(f"--env-option does not reach into a mixture: set the entry's options in {file}")
+        root = _find_mixture(file, find) if file else find(name, options)
+    size = root.attributes.get("default_workers", 0) if workers is None else workers
+    for found in (each for each in root.singly() if size and "__main__" in each.name.split(":")):
+        raise UsageError(f"a worker cannot import {found.name}: name its file, or set --env-workers 0")
+    timeout = timeout or root.attributes.get("default_timeout", EnvSpec.default_timeout)
+    is_shared = all(each.attributes.get("thread_safe") for each in root.singly())
     pool = WorkerPool(size, timeout, hash_seed, is_shared) if size else None
-
-    def spec(chosen: Mapping[str, object], **fields: Any) -> EnvSpec:
-        if not pool:
-            return EnvSpec(new_instance=partial(LocalInstance, env_factory(name, chosen, revision)), **fields)
-        remote = partial(RemoteInstance, pool, recipe_for(name, chosen, revision))
-        return EnvSpec(new_instance=remote, pool=pool, at_once=pool.capacity, **fields)
-
-    specs = {label: spec(chosen, **theirs[label]) for label, chosen in variants.items()}
-    return spec(options, **attributes, variants=specs)
+    return _spec(root, pool, revision)
 
 
-@users_folder()
+def _spec(found: _Found, pool: WorkerPool | None, revision: int) -> EnvSpec:
+    new_instance: Callable[[], Instance]
+    if found.parts:
+        new_instance = _no_instance
+    elif pool:
+        new_instance = partial(RemoteInstance, pool, recipe_for(found.name, found.options, revision))
+    else:
+        new_instance = partial(LocalInstance, env_factory(found.name, found.options, revision))
+    spec = EnvSpec(
+        new_instance=new_instance,
+        pool=pool,
+        at_once=pool.capacity if pool else 1,
+        variants={label: _spec(each, pool, revision) for label, each in found.variants.items()},
+        parts={label: _spec(each, pool, revision) for label, each in found.parts.items()},
+        **found.attributes,
+    )
+    if spec.seats_models and not (spec.population or spec.parts):
+        return replace(spec, new_instance=partial(against_random, new_instance), population={RANDOM: 1.0})
+    return spec
+
+
+def _no_instance() -> NoReturn:
+    raise TypeError("a mixture has no instances: take those of the task's part")
+
+
+def _find(name: str, options: Mapping[str, object], revision: int, for_choice: bool) -> _Found:
+    attributes, changes = _read_attributes(name, options, revision)
+    if for_choice and attributes["choice_options"]:
+        options = attributes["choice_options"] | options
+        attributes, changes = _read_attributes(name, options, revision)
+    variants = {}
+    for changed in changes:
+        label, chosen = ", ".join(f"{key}={value}" for key, value in changed.items()), {**options, **changed}
+        variants[label] = _Found(name, chosen, _read_attributes(name, chosen, revision)[0], {}, {})
+    return _Found(name, options, attributes, variants, {})
+
+
+def _find_mixture(file: Path, find: Callable[[str, Mapping[str, object]], _Found]) -> _Found:
+    entries, parts = read_mixture(file), {}
+    for name, entry in entries.items():
+        try:
+            parts[name] = find(entry.env, entry.options)
+        except UsageError as error:
+            raise EnvFailure(f"{entry.place}: {error}", "\n".join(getattr(error, "__notes__", ()))) from error
+    facts = {name: EnvSpec(new_instance=_no_instance, **part.attributes) for name, part in parts.items()}
+    weights = {name: entry.weight for name, entry in entries.items() if entry.weight}
+    every, trained = facts.values(), [facts[name] for name in weights]
+    attributes = {
+        **{key: max(getattr(env, key) for env in every) for key in _OF_THE_SLOWEST},
+        **{key: all(getattr(env, key) for env in trained) for key in _OF_ALL},
+        **{
+            key: " ".join(f"{name}: {text}" for name, env in facts.items() if (text := getattr(env, key)))
+            for key in ("caveat", "choice_caveat")
+        },
+        "seats_models": any(env.seats_models for env in trained),
+        "against_choice": tuple(
+            f"{option}, of {name},"
+            for name, env in facts.items()
+            for option in options_against_choice(entries[name].options, env)
+        ),
+        "weights": weights,
+        "recipe": [f"{entries[name].label()}: {weight}" for name, weight in weights.items()],
+    }
+    return _Found(str(file), {}, attributes, {}, parts)
+
+
 def _read_attributes(
     name: str, options: Mapping[str, object], revision: int
 ) -> tuple[dict[str, Any], list[dict[str, Any]]]:
@@ -129,6 +223,7 @@ def _read_attributes(
             "choice_options": dict(getattr(env, "choice_options", {})),
             "has_expert": hasattr(env, "expert_action"),
             "has_expert_notes": hasattr(env, "expert_note"),
+            "seats_models": seats_models(env),
         }
         return attributes, list(getattr(env, "variants", ()))
     finally:

@@ -41,6 +41,9 @@ def first_step(env: EnvSpec) -> Step:
 
 def sample_text(env: EnvSpec, failures: FailureLog) -> Iterator[str]:
     """What it says under random play, whatever the number of workers. Trials will show any failure."""
+    if env.parts:
+        yield from (text for part in env.singly() for text in sample_text(part, failures))
+        return
     episodes, watch = _SLOW_EPISODES if env.default_workers else _EPISODES, Watch(failures)
     texts: list[list[str]] = [[] for _ in range(episodes)]
     env.run(watch.over(env.using(partial(_listen, env, seed, texts[seed])), seed) for seed in range(episodes))

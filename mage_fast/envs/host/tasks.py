@@ -1,7 +1,9 @@
 """Deals tasks from a shuffled deck of every opponent, seat and case, so that all come up evenly."""
 
 import random
+from collections.abc import Iterable
 from dataclasses import replace
+from functools import cache
 from itertools import product
 
 from mage_fast.base.seeds import derive_seed
@@ -15,7 +17,10 @@ _SEED_RANGE = 2**31  # every common generator accepts these
 
 
 def training_tasks(env: EnvSpec, seed: int, iteration: int, groups: int) -> list[Task]:
-    return _deal(env, env.population, seed, "train", range((iteration - 1) * groups, iteration * groups))
+    numbers = range((iteration - 1) * groups, iteration * groups)
+    return (
+        _deal_mixed(env, seed, numbers) if env.parts else _deal(env, env.population, seed, "train", numbers)
+    )
 
 
 def training_groups(env: EnvSpec, settings: TaskSettings, iteration: int) -> list[list[Task]]:
@@ -24,11 +29,14 @@ def training_groups(env: EnvSpec, settings: TaskSettings, iteration: int) -> lis
     if not settings.mix_opponents:
         return [[task] * settings.group_size for task in tasks]
     rng = random.Random(derive_seed(settings.seed, "opponents", iteration))
-    names, weights = zip(*env.population.items(), strict=True)
-    return [
-        [replace(task, opponent=name) for name in rng.choices(names, weights, k=settings.group_size)]
-        for task in tasks
-    ]
+
+    def against_several(task: Task) -> list[Task]:
+        population = (env if task.env is None else env.parts[task.env]).population
+        names: list[str | None] = [*population] or [None]
+        drawn = rng.choices(names, [*population.values()] or None, k=settings.group_size)
+        return [replace(task, opponent=name) for name in drawn]
+
+    return list(map(against_several, tasks))
 
 
 def evaluation_tasks(env: EnvSpec, population: dict[str, float], count: int) -> list[Task]:
@@ -41,12 +49,30 @@ def validation_tasks(env: EnvSpec, count: int) -> list[Task]:
     return _deal(env, env.population, 0, "test", range(count), from_the_end=True)
 
 
+def _deal_mixed(env: EnvSpec, seed: int, numbers: range) -> list[Task]:
+    """A deck of environments says whose own deck the next task comes from."""
+    shares = whole_shares(env.weights)
+    deck = [(name, copy) for name, share in shares.items() for copy in range(share)]
+    shuffled = cache(lambda lap: random.Random(derive_seed(seed, "mixture", lap)).sample(deck, len(deck)))
+    dealt: list[tuple[str, int]] = []  # an environment, and the task's number in it
+    for lap, place in (divmod(number, len(deck)) for number in numbers):
+        name, copy = shuffled(lap)[place]
+        dealt.append((name, lap * shares[name] + copy))
+    tasks = {}
+    for name in dict(dealt):
+        part, own = env.parts[name], [number for each, number in dealt if each == name]
+        tasks[name] = iter(
+            _deal(part, part.population, derive_seed(seed, [*shares].index(name)), "train", own)
+        )
+    return [replace(next(tasks[name]), env=name) for name, _ in dealt]
+
+
 def _deal(
     env: EnvSpec,
     population: dict[str, float],
     seed: int,
     split: Split,
-    numbers: range,
+    numbers: Iterable[int],
     from_the_end: bool = False,
 ) -> list[Task]:
     opponents = [name for name, share in whole_shares(population).items() for _ in range(share)]

@@ -127,4 +127,5 @@ def plain(result: Any) -> Any:
         plain(result.task),
         {plain(name): value for name, value in result.info.items()},
         bool(result.well_formed),
+        bool(result.for_opponent),
     )

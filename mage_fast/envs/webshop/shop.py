@@ -7,20 +7,25 @@ from pathlib import Path
 from typing import Any
 
 from mage_fast.base.errors import UsageError
+from mage_fast.envs.bm25 import Index
 from mage_fast.envs.protocol import Split
-from mage_fast.envs.webshop.catalogue import human_instructions, parse_products, synthetic_instructions
+from mage_fast.envs.webshop.catalogue import (
+    Product,
+    human_instructions,
+    parse_products,
+    synthetic_instructions,
+)
 from mage_fast.envs.webshop.files import Files, read_by_asin, read_records
 from mage_fast.envs.webshop.generated import generate
 from mage_fast.envs.webshop.goals import GoalPool, split_goals
 from mage_fast.envs.webshop.nouns import NounFinder, noun_finder
-from mage_fast.envs.webshop.search import Index
 
 _GENERATED = Files(*[Path("the generated catalogue")] * 3)
 
 
 @dataclass(frozen=True)
 class Shop:
-    index: Index
+    index: Index[Product]
     goals: dict[Split, GoalPool]
     nouns: NounFinder
 
@@ -46,4 +51,10 @@ def open_shop(files: Files | None, size: int, human_goals: bool) -> Shop:
             f"webshop: the {len(products)} products of {files.products} have no {kind} goal for the "
             f"{empty[0]} split: use more with --env-option products=N, or try --env-option goals={other}"
         )
-    return Shop(Index(products), goals, nouns)
+    return Shop(Index(products, searched_text), goals, nouns)
+
+
+def searched_text(product: Product) -> str:
+    """The fields of upstream's index."""
+    options = (word for name, values in product.options.items() for word in (name, *values))
+    return " ".join((product.title, product.description, *product.features[:1], *options))

@@ -1,29 +1,28 @@
-"""BM25 over the catalogue, with the fields and constants of upstream's Lucene index."""
+"""BM25, with the constants of the Lucene indexes that WebShop and open-domain QA use."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from mage_fast.envs.webshop.catalogue import Product
-
+Item = TypeVar("Item")
 MAX_RESULTS = 50
 _PLURALS = ((re.compile(r"(?<=\w\w)ies$"), "y"), (re.compile(r"(?<=ss|sh|ch|\wx)es$|(?<=\w\w[^su])s$"), ""))
 
 
-class Index:
-    def __init__(self, products: Sequence[Product]) -> None:
+class Index(Generic[Item]):
+    def __init__(self, items: Sequence[Item], text_of: Callable[[Item], str]) -> None:
         import bm25s
 
-        self._products = products
+        self._items = items
         self._bm25 = bm25s.BM25(k1=0.9, b=0.4, method="lucene")
-        self._bm25.index(_tokenize(list(map(_document, products)), as_ids=True), show_progress=False)
+        self._bm25.index(_tokenize(list(map(text_of, items)), as_ids=True), show_progress=False)
         self.search = lru_cache(maxsize=4096)(self._search)  # the trials of a group ask alike
 
-    def _search(self, query: str) -> tuple[Product, ...]:
-        """Only products that have one of the words. Equals keep the catalogue's order."""
+    def _search(self, query: str) -> tuple[Item, ...]:
+        """Only items that have one of the words. Equals keep their order."""
         (words,) = _tokenize([query], as_ids=False)
         if not words:
             return ()
@@ -32,12 +31,7 @@ class Index:
         if len(found) > MAX_RESULTS:
             found = found[scores[found] >= np.partition(scores[found], -MAX_RESULTS)[-MAX_RESULTS]]
         best = found[np.argsort(-scores[found], kind="stable")[:MAX_RESULTS]]
-        return tuple(self._products[place] for place in best)
-
-
-def _document(product: Product) -> str:
-    options = (word for name, values in product.options.items() for word in (name, *values))
-    return " ".join((product.title, product.description, *product.features[:1], *options))
+        return tuple(self._items[place] for place in best)
 
 
 def _tokenize(texts: list[str], as_ids: bool) -> Any:

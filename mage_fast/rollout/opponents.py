@@ -1,0 +1,125 @@
+"""A model in the other seat. It plays a trial of its own, with its own context, and none of that is kept."""
+
+from collections.abc import Callable, Generator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from mage_fast.base.seeds import derive_seed
+from mage_fast.envs.host.seating import TwoSeats
+from mage_fast.envs.protocol import Step
+from mage_fast.records import Asking, Reply, Request, Sampling, Task, Trial
+from mage_fast.rollout.engine import Engine
+from mage_fast.rollout.schedule import Player, Schedule
+
+
+@dataclass(frozen=True)
+class Opponent:
+    schedule: Schedule  # for its prompts
+    sampling: Sampling
+    engine: Callable[[], AbstractContextManager[Engine]]  # snapshots share one, so they take turns
+
+    def trial(
+        self, schedule: Schedule, task: Task, group: int, seed: int, on_no_move: Callable[[], None]
+    ) -> Asking[Trial]:
+        """The learner's, under its own `schedule`."""
+        schedule, name = schedule.of(task), str(task.opponent)
+        # The learner's trial decides when episodes and the trial end.
+        turns = max(schedule.settings.max_turns, schedule.env.max_turns)
+        limits = {"episodes": schedule.settings.episodes, "max_turns": turns, "stop_on_success": False}
+        own = replace(self.schedule, env=schedule.env, settings=replace(self.schedule.settings, **limits))  # type: ignore[arg-type]
+        rival = ModelRival(own, task, on_no_move)
+        return schedule.env.using(
+            lambda instance: Player(schedule, TwoSeats(instance, name, rival), seed).play(task, group)
+        )
+
+
+class _Call(NamedTuple):
+    method: str
+    action: Any = None
+
+
+class _Relay:
+    """The environment of a player who is told each step from outside."""
+
+    def __init__(self, rules: str) -> None:
+        self._rules = rules
+
+    def call(self, method: str, *arguments: object, **_: object) -> Generator[Any, Any, Any]:
+        return self._rules if method == "rules" else (yield _Call(method, *arguments[:1]))
+
+    def release(self) -> None:
+        pass
+
+
+class ModelRival:
+    """A `Rival` that is prompted by the learner's own code, so a snapshot plays as it was trained to."""
+
+    def __init__(self, schedule: Schedule, task: Task, on_no_move: Callable[[], None]) -> None:
+        self._schedule, self._task, self._on_no_move = schedule, task, on_no_move
+        self._waiting_in: _Call | None = None  # None once its trial has ended
+        self._ending: Step | None = None  # told only when it is needed, as it may be reflected on
+        self._is_playing = False
+
+    def begin(self, rules: str) -> None:
+        seed = derive_seed(
+            self._task.seed, "opponent"
+        )  # so a group's trials have the same luck, as with a bot
+        self._trial: Any = Player(self._schedule, _Relay(rules), seed).play(self._task, 0)
+        self._waiting_in = next(self._trial)
+
+    def act(self, step: Step) -> Asking[str | None]:
+        if self._ending and self._awaits_a_result():
+            yield from self._tell(self._ending)
+        if self._waiting_in and (self._awaits_a_result() or not self._is_playing):
+            yield from self._tell(replace(step, for_opponent=False))
+        self._is_playing, self._ending = True, None
+        if self._waiting_in and self._awaits_a_result():
+            return self._waiting_in.action
+        self._on_no_move()  # it has used up its turns or its context
+        return None
+
+    def finish(self, step: Step | None) -> None:
+        if self._is_playing:  # it never hears of an episode in which it had no turn
+            ending = step or Step(self._schedule.prompts.out_of_turns)
+            self._is_playing, self._ending = False, replace(ending, done=True, for_opponent=False)
+
+    def _awaits_a_result(self) -> bool:
+        return self._waiting_in is not None and self._waiting_in.method == "step"
+
+    def _tell(self, step: Step) -> Asking[None]:
+        """Runs its trial up to the next call of the environment."""
+        try:
+            asked: Any = self._trial.send(step)
+            while isinstance(asked, Request):
+                asked = self._trial.send((yield replace(asked, by_opponent=True)))
+            self._waiting_in = asked
+        except StopIteration:
+            self._waiting_in = None
+
+
+class TwoEngines:
+    """An `Engine` that sends each request to its side's model. The two share nothing."""
+
+    def __init__(self, learner: Engine, opponent: Engine, opponents_sampling: Sampling) -> None:
+        self._engines, self._opponents_sampling = (learner, opponent), opponents_sampling
+        self._asking: tuple[set[int], set[int]] = (set(), set())
+
+    def submit(self, trial: int, request: Request) -> Reply | None:
+        if (reply := self._engines[request.by_opponent].submit(trial, request)) is None:
+            self._asking[request.by_opponent].add(trial)
+        return reply
+
+    def step(self, sampling: Sampling) -> dict[int, Reply]:
+        replies: dict[int, Reply] = {}
+        for engine, asking, own in zip(
+            self._engines, self._asking, (sampling, self._opponents_sampling), strict=True
+        ):
+            replies |= engine.step(own) if asking else {}
+            asking.difference_update(replies)
+        return replies
+
+    def release(self, trial: int) -> None:
+        for engine, asking in zip(self._engines, self._asking, strict=True):
+            engine.release(trial)
+            asking.discard(trial)
