@@ -187,7 +187,8 @@ class RewardStats(Returns):
     ceilings: dict[str, float]
     reward_deviation: float
     entropy_share: float | None
-    return_by_env: dict[str, float] | None = None
+    return_by_env: dict[str, float] | None = None  # in a mixture, like the next
+    exploration_unit: float | None = None
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,9 @@ import operator
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from functools import partial
-from statistics import fmean
+from statistics import fmean, median
 from typing import Any, TypeAlias
 
-import numpy as np
 import torch
 
 from mage_fast.algorithms.credit import Credit
@@ -20,7 +19,7 @@ from mage_fast.base.user_code import Hook
 from mage_fast.envs.host.tasks import training_groups
 from mage_fast.model.policy import Policy
 from mage_fast.records import CreditedRow, RewardStats, Sampling, Trial
-from mage_fast.rollout.groups import Rollout, by_env, mean_returns, reward_deviation, reward_unit
+from mage_fast.rollout.groups import Rollout, by_env, mean_returns, reward_deviation
 from mage_fast.settings.defaults import TEXT_ENTROPY_COEF
 from mage_fast.settings.resolved import AlgorithmSettings, CreditSettings
 from mage_fast.update.learner import Learner, Loss
@@ -44,6 +43,15 @@ class Reinforcement:
     ) -> None:
         self._rollout, self._settings, self._league = rollout, settings, league
         self._credit = credit_of(method, settings.credit, policy.kernels.group_normalise)
+        self._credits = {  # in a mixture
+            name: replace(
+                self._credit,
+                settings=replace(
+                    settings.credit, reward_scale=settings.credit.reward_scale * env.reward_scale
+                ),
+            )
+            for name, env in rollout.schedule.env.parts.items()
+        }
         self._advantages: Advantages = method.advantages
         if advantage_hook:
             self._advantages = lambda group, _: users_advantages(advantage_hook, group)
@@ -60,11 +68,12 @@ class Reinforcement:
         return rollout.play(groups, iteration, sampling, progress(sum(map(len, groups))))
 
     def learn(self, trials: Sequence[Trial], iteration: int) -> UpdateResult:
-        mixed = by_env(trials)
-        credits = {name: self._evened_credit(name, some) for name, some in mixed.items()}
-        rows = assign_credit(
-            trials, lambda trial: credits.get(str(trial.env), self._credit), self._advantages
-        )
+        rows, mixed = assign_credit(trials, self._credit_for, self._advantages), by_env(trials)
+        rows, sizes = evened(trials, rows) if mixed else (rows, {})
+        units = [
+            abs(self._credit_for(mixed[name][0]).settings.reward_scale) * reward_deviation(mixed[name]) / size
+            for name, size in sizes.items()
+        ]
         play = RewardStats(
             **vars(mean_returns(trials, self._settings.credit.episodes)),
             return_by_opponent=_last_return_by_opponent(trials),
@@ -72,6 +81,7 @@ class Reinforcement:
             reward_deviation=reward_deviation(trials),
             entropy_share=_entropy_share(rows),
             return_by_env={name: _last_return(some) for name, some in mixed.items()} or None,
+            exploration_unit=(median(units or [0]) or 1.0) if mixed else None,
         )
         unit = advantage_unit(self._settings, play) if self._settings.update.exploration else 1.0
         update = self._learner.update(rows, iteration, unit)
@@ -79,20 +89,32 @@ class Reinforcement:
             self._league.iteration_ended(iteration)
         return UpdateResult(rows, update, play)
 
-    def _evened_credit(self, env: str, trials: Sequence[Trial]) -> Credit:
-        """In a mixture, so that large rewards in one environment do not drown another's."""
-        settings = self._credit.settings
-        sign = np.sign(self._rollout.schedule.env.parts[env].reward_scale).item()
-        scale = sign * settings.reward_scale / reward_unit(trials)
-        return replace(self._credit, settings=replace(settings, reward_scale=scale))
+    def _credit_for(self, trial: Trial) -> Credit:
+        return self._credit if trial.env is None else self._credits[trial.env]
+
+
+def evened(trials: Sequence[Trial], rows: list[CreditedRow]) -> tuple[list[CreditedRow], dict[str, float]]:
+    """Divides each environment's advantages by their root mean square, so that none drowns another's.
+
+    Also returns those sizes. Advantages that are only the rounding of equal returns are left as they are.
+    """
+    envs = [str(trial.env) for trial in trials for _ in trial.rows]
+    sizes = {}
+    for name in dict.fromkeys(envs):
+        own = [credited for credited, env in zip(rows, envs, strict=True) if env == name]
+        size = math.hypot(*(each.advantage for each in own)) / len(own) ** 0.5
+        if size > 1e-9 * max(abs(each.discounted_return) for each in own):
+            sizes[name] = size
+    pairs = zip(rows, envs, strict=True)
+    return [replace(each, advantage=each.advantage / sizes.get(env, 1.0)) for each, env in pairs], sizes
 
 
 def advantage_unit(settings: AlgorithmSettings, play: RewardStats) -> float:
     """The size of the advantages. Where all rewards tie, those still differ between episodes by as much."""
     if settings.credit.divide_by_std:
         return 1.0
-    if play.return_by_env:
-        return abs(settings.credit.reward_scale) or 1.0
+    if play.exploration_unit:
+        return play.exploration_unit
     return (
         abs(settings.credit.reward_scale * (play.reward_deviation or play.return_by_episode[0] or 0)) or 1.0
     )

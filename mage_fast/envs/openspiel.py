@@ -50,7 +50,11 @@ class OpenSpiel:
 
     def reset(self, seed: int, split: Split, opponent: str = "random", seat: int = 0) -> Step:
         """An opponent is held out, and no positions are."""
-        self._seed, self._seat, self._simulations = seed, seat, SIMULATIONS.get(opponent, 0)
+        self._seed, self._seat, self._simulations = (
+            seed,
+            seat,
+            0 if opponent == MODEL else SIMULATIONS[opponent],
+        )
         self._has_bot = opponent != MODEL
         self._ever_listed: dict[str, int] = {}  # OpenSpiel cannot always name a move that is not legal
         self._chance = random.Random(derive_seed(seed, "chance"))

@@ -1,5 +1,6 @@
 """Plays the fixed test tasks: as trained, against what was held out, and with the memory withheld."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -11,7 +12,7 @@ from mage_fast.envs.host.loading import EnvSpec
 from mage_fast.envs.host.tasks import evaluation_tasks, validation_tasks
 from mage_fast.evaluation.statistics import diversity, paired_gain, summarise
 from mage_fast.records import Sampling, Trial
-from mage_fast.rollout.groups import Rollout, reward_unit
+from mage_fast.rollout.groups import Rollout
 from mage_fast.rollout.schedule import Withheld
 from mage_fast.settings.config import FORMAT
 from mage_fast.settings.resolved import EvaluationSettings
@@ -94,10 +95,10 @@ def _evaluate_one(
     }, trials
 
 
-def validate(rollout: Rollout, settings: EvaluationSettings, phase: Phase, first: Part | None = None) -> Part:
+def validate(rollout: Rollout, settings: EvaluationSettings, phase: Phase, last: Part | None = None) -> Part:
     """A line of evals.jsonl, but for its iteration. Its tasks and draws are the same every time.
 
-    A mixture's score counts each environment in the units of the run's `first` such line, so lines compare.
+    A mixture takes its units from the `last` such line, so that all scores compare.
     """
     rollout, env = rollout.with_settings(episodes=settings.eval_episodes), rollout.schedule.env
     if not env.parts:
@@ -106,12 +107,9 @@ def validate(rollout: Rollout, settings: EvaluationSettings, phase: Phase, first
     for name in env.weights:
         part, named = rollout.moved_to(env.parts[name]), partial(_phase_within, name, phase)
         lines[name], trials[name] = _validate_one(part, settings, named)
-        earlier = (first or {}).get("by_env", {}).get(name, {})
-        lines[name]["reward_unit"] = earlier.get("reward_unit") or reward_unit(trials[name])
+        lines[name] |= _gain(lines[name]["score"], trials[name], (last or {}).get("by_env", {}).get(name, {}))
     return {
-        "score": fmean(
-            [line["score"] / line["reward_unit"] for line in lines.values()], [*env.weights.values()]
-        ),
+        "score": fmean([line["gain"] for line in lines.values()], [*env.weights.values()]),
         **_describe(rollout, _pooled(trials, env.weights), {}),
         "by_env": lines,
         "failed_trials": sum(line["failed_trials"] for line in lines.values()),
@@ -127,6 +125,15 @@ def _validate_one(rollout: Rollout, settings: EvaluationSettings, phase: Phase) 
         **_describe(rollout, trials, env.population),
         "failed_trials": len(groups) - len(trials),
     }, trials
+
+
+def _gain(score: float, trials: Sequence[Trial], earlier: Part) -> Part:
+    """Since the first validation, over the range that the rewards had when they first differed."""
+    first = earlier.get("first_score", score)
+    rewards = [first, *(episode.reward for trial in trials for episode in trial.episodes)]
+    differ = not math.isclose(max(rewards), min(rewards))
+    unit = earlier.get("reward_range") or (max(rewards) - min(rewards)) * differ
+    return {"first_score": first, "reward_range": unit, "gain": (score - first) / unit if unit else 0.0}
 
 
 def _pooled(trials: Mapping[str, list[Trial]], weights: Mapping[str, float]) -> list[Trial]:
@@ -170,7 +177,9 @@ class _Test:
     def variant(self, rollout: Rollout, variant: EnvSpec, name: str) -> Part:
         """An evaluation that plays each of its environment's cases once does so with the variant's too."""
         env = rollout.schedule.env
-        is_census = self._count == env.cases > 1 and not env.population
+        is_census = (
+            self._count == env.cases > 1 and not env.population and rollout.schedule.settings.revision > 2
+        )
         test = _Test(replace(self._settings, eval_trials=variant.cases), self._phase) if is_census else self
         return test.part(rollout.moved_to(variant), name, variant.population)
 

@@ -51,11 +51,16 @@ class Job:
         model = self.model
         return self.itemsize * (model.width + model.depth * model.keys_and_values)
 
+    @cached_property
+    def all_page_bytes(self) -> int:
+        """Every opponent's sampler has as many pages as the policy's."""
+        return sum(job.page_bytes for job in (self, *self._other_samplers))
+
     @property
     def held_for_page(self) -> int:
-        """Every opponent's sampler has as many pages as the policy's."""
-        own = self.page_bytes + (0 if self.on_gpu else _HOST_BYTES_PER_PAGE)
-        return own * (1 + bool(self.league)) + sum(job.held_for_page for job in self._opponents)
+        return self.all_page_bytes + _HOST_BYTES_PER_PAGE * (1 + len(self._other_samplers)) * (
+            not self.on_gpu
+        )
 
     def rollout(self, offload: Offload, pages: int) -> Parts:
         return self._resting(offload == "never") | {
@@ -131,9 +136,9 @@ class Job:
             "KL reference": self._trained_bytes * (self.has_kl and not self.lora_rank),
             "StepAgent's second model": self._trained_bytes * bool(self.second_model),
             "league": self._league,
-            "opponent models": sum(
-                sum(job._resting(False).values()) + job._mirror for job in self._opponents
-            ),
+            "opponent models": sum(sum(job._resting(False).values()) for job in self._opponents),
+            # On a GPU each keeps its own graphs and tables.
+            "opponents' samplers": sum(job._sampler_step for job in self._other_samplers) * self.on_gpu,
             "optimiser": self.optimiser * holds_optimiser,
             "indices and rope": self.context * _SMALL_TENSORS,
         }
@@ -148,11 +153,11 @@ class Job:
     def _league(self) -> int:
         """The twin that plays, and on a CPU the snapshots too."""
         copies = 1 + self.league * (not self.on_gpu)
-        return copies * self._trained_bytes + self._samplers_copy + self._mirror if self.league else 0
+        return copies * self._trained_bytes + self._samplers_copy if self.league else 0
 
     @property
-    def _mirror(self) -> int:
-        return _MIRROR * self.context * (self.kernels == "triton")
+    def _other_samplers(self) -> list["Job"]:
+        return self._opponents + [self] * bool(self.league)
 
     @cached_property
     def _trained(self) -> list[tuple[int, bool]]:
@@ -245,7 +250,7 @@ class Job:
         )
         # Evaluation's top-k copies the logits, and torch's own sampling works in 64 bits.
         logits = self.trials * self._columns * (40 if self.kernels == "reference" else 10)
-        return max(tokens * layer + scores, logits) + self._mirror
+        return max(tokens * layer + scores, logits) + _MIRROR * self.context * (self.kernels == "triton")
 
     @cached_property
     def _kept_by_layer(self) -> float:

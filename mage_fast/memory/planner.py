@@ -170,7 +170,7 @@ def _pages(job: Job, wishes: Wishes, room: float, is_lavish: bool) -> int | None
     if wishes.cache_bytes:
         wanted = least = int(wishes.cache_bytes // job.page_bytes)
     else:
-        wanted = min(_MOST_PAGES, _MOST_PAGES if job.on_gpu else _MOST_CACHE_ON_A_CPU // job.page_bytes)
+        wanted = min(_MOST_PAGES, _MOST_PAGES if job.on_gpu else _MOST_CACHE_ON_A_CPU // job.all_page_bytes)
     if is_lavish:
-        least = max(least, min(wanted, _WORTH_RELEASING // job.page_bytes))
+        least = max(least, min(wanted, _WORTH_RELEASING // job.all_page_bytes))
     return max(min(wanted, fitting), least) if fitting >= least else None

@@ -54,7 +54,7 @@ class LoadedModel:
         self.adapted.save_pretrained(folder, save_embedding_layers=False)
 
 
-def find_model(name: str, tiny_words: Iterable[str] | Path, flag: str = "--model") -> ModelSource:
+def find_model(name: str, tiny_words: Iterable[str] | Path) -> ModelSource:
     """`tiny_words` are read only for `tiny`: texts that have its words, or its tokenizer's file."""
     if name == TINY:
         if isinstance(tiny_words, Path):
@@ -64,7 +64,7 @@ def find_model(name: str, tiny_words: Iterable[str] | Path, flag: str = "--model
             words = tiny_tokenizer(tiny_words)
         return ModelSource(name, words, ModelFacts(True, WIDTH, has_chat_template=False), _stop_ids(words))
     if Path(name, "metrics.jsonl").is_file() or Path(name, "model", "config.json").is_file():
-        raise UsageError(f"{name} is a run's folder: use {flag} {Path(name, 'model')}")
+        raise UsageError(f"{name} is a run's folder: use --model {Path(name, 'model')}")
     if Path(name).is_dir() and not Path(name, "config.json").is_file():
         raise UsageError(f"cannot load model {name}: the folder has no config.json")
     if not Path(name).exists() and (

@@ -1,7 +1,7 @@
 """Plays groups of trials, shared out over the ranks, and sums up how they went."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain
@@ -56,14 +56,21 @@ class Rollout:
             if at_once < min(count := sum(map(len, batches)), MAX_LIVE_TRIALS):
                 self.failures.warn_once("capped", _CAPPED.format(workers=at_once, trials=count))
             watch, played = Watch(self.failures), dict[Place, Trial | EnvFailure]()
-            for opponent, places in self._by_model(list(chain.from_iterable(batches))):
-                trials = (
-                    watch.over(self._trial(task, group, seed(group, trial)), task)
-                    for group, trial, task in places
-                )
-                with self._engine_against(opponent) as engine:
+            with (
+                ExitStack() as borrowed
+            ):  # a cache that is handed back loses its graphs, so that is done last
+                for opponent, places in self._by_model(list(chain.from_iterable(batches))):
+                    trials = (
+                        watch.over(self._trial(task, group, seed(group, trial)), task)
+                        for group, trial, task in places
+                    )
+                    engine = self.engine
+                    if opponent:
+                        engine = TwoEngines(
+                            engine, borrowed.enter_context(opponent.engine()), opponent.sampling
+                        )
                     ended = run_trials(engine, trials, sampling, on_trial_end, at_once)
-                played |= dict(zip(places, ended, strict=True))
+                    played |= dict(zip(places, ended, strict=True))
             return [[played[place] for place in batch] for batch in batches]
 
         outcomes = ranks.share_out(self._kept_together(groups), play_batches)
@@ -80,14 +87,6 @@ class Rollout:
         for place in places:
             turns.get(place[2].opponent, turns[met[0]]).append(place)
         return [(self.opponents[name], turns[name]) for name in met]
-
-    @contextmanager
-    def _engine_against(self, opponent: Opponent | None) -> Iterator[Engine]:
-        if opponent is None:
-            yield self.engine
-        else:
-            with opponent.engine() as theirs:
-                yield TwoEngines(self.engine, theirs, opponent.sampling)
 
     def _trial(self, task: Task, group: int, seed: int) -> Asking[Trial]:
         if task.opponent is None or task.opponent not in self.opponents:
@@ -153,11 +152,6 @@ def reward_deviation(trials: Sequence[Trial]) -> float:
     """Of all episodes. It is 0 if they are equal but for rounding."""
     rewards = np.array([episode.reward for trial in trials for episode in trial.episodes], dtype=float)
     return 0.0 if np.allclose(rewards, rewards[0], rtol=1e-9, atol=0) else float(rewards.std())
-
-
-def reward_unit(trials: Sequence[Trial]) -> float:
-    """What a mixture divides an environment's rewards by. If all tie, returns still differ by their size."""
-    return reward_deviation(trials) or abs(trials[0].episodes[0].reward) or 1.0
 
 
 def by_env(trials: Sequence[Trial]) -> dict[str, list[Trial]]:

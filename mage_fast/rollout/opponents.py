@@ -1,9 +1,10 @@
 """A model in the other seat. It plays a trial of its own, with its own context, and none of that is kept."""
 
+import sys
 from collections.abc import Callable, Generator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from mage_fast.base.seeds import derive_seed
 from mage_fast.envs.host.seating import TwoSeats
@@ -26,7 +27,7 @@ class Opponent:
         schedule, name = schedule.of(task), str(task.opponent)
         # The learner's trial decides when episodes and the trial end.
         turns = max(schedule.settings.max_turns, schedule.env.max_turns)
-        limits = {"episodes": schedule.settings.episodes, "max_turns": turns, "stop_on_success": False}
+        limits = {"episodes": sys.maxsize, "max_turns": turns, "stop_on_success": False}
         own = replace(self.schedule, env=schedule.env, settings=replace(self.schedule.settings, **limits))  # type: ignore[arg-type]
         rival = ModelRival(own, task, on_no_move)
         return schedule.env.using(
@@ -76,7 +77,8 @@ class ModelRival:
         self._is_playing, self._ending = True, None
         if self._waiting_in and self._awaits_a_result():
             return self._waiting_in.action
-        self._on_no_move()  # it has used up its turns or its context
+        if step.legal_actions:  # it has used up its turns or its context
+            self._on_no_move()
         return None
 
     def finish(self, step: Step | None) -> None:
@@ -90,10 +92,10 @@ class ModelRival:
     def _tell(self, step: Step) -> Asking[None]:
         """Runs its trial up to the next call of the environment."""
         try:
-            asked: Any = self._trial.send(step)
+            asked = self._trial.send(step)
             while isinstance(asked, Request):
                 asked = self._trial.send((yield replace(asked, by_opponent=True)))
-            self._waiting_in = asked
+            self._waiting_in = cast(_Call, asked)
         except StopIteration:
             self._waiting_in = None
 

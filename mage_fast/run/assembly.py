@@ -31,7 +31,7 @@ from mage_fast.run.opponents import find_opponents, load_opponent, start_league
 from mage_fast.run.plan import Plan
 from mage_fast.run.process import allocating_for
 from mage_fast.sampler.batching import Sampler, start_sampler
-from mage_fast.settings.config import flag
+from mage_fast.settings.config import ENV_EXPERT, flag
 from mage_fast.settings.conflicts import check_model_use
 from mage_fast.settings.defaults import MAX_CONTEXT_TOKENS, follow_model
 from mage_fast.settings.facts import BARE_REPLIES, UNMARKED_REVISION, ModelFacts
@@ -106,10 +106,8 @@ def _has_bare_replies(plan: Plan, model: ModelFacts) -> bool:
     config = plan.draft.config
     if config.actions != "text" or config.thinking or config.revision < 3:
         return False
-    is_pupil = (
-        plan.checkpoint.imitates_env if plan.checkpoint else plan.method.imitates and not plan.conversations
-    )
-    return is_pupil or (bool(model.trained_with.get(BARE_REPLIES)) and not plan.conversations)
+    imitates, expert = (plan.checkpoint or plan.method).imitates, (plan.checkpoint or config).expert
+    return expert == ENV_EXPERT and (imitates or bool(model.trained_with.get(BARE_REPLIES)))
 
 
 def assemble(plan: Plan, device: torch.device, warn: Callable[[str], None], stack: ExitStack) -> Assembly:

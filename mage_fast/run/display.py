@@ -146,7 +146,8 @@ class Display:
         )
 
     def validation(self, line: dict[str, Any], is_best: bool) -> None:
-        returns, best = _returns(line["return_by_episode"]), "  the best so far" if is_best else ""
+        by_env = {name: part["score"] for name, part in line.get("by_env", {}).items()}
+        returns, best = _returns(line["return_by_episode"], by_env), "  the best so far" if is_best else ""
         self.say(f"Validation after iteration {line['iteration']}: {returns}{best}")
 
     def evaluation(self, results: dict[str, Any]) -> None:
@@ -182,18 +183,16 @@ def _league(settings: AlgorithmSettings) -> str:
     return f"its own latest {settings.league} snapshots, taken every {settings.league_every} iterations"
 
 
-def _returns(by_episode: Sequence[float | None]) -> str:
+def _returns(by_episode: Sequence[float | None], by_env: dict[str, float] | None) -> str:
+    if by_env and len(by_env) <= _SHOWN_ENVIRONMENTS:
+        return "last episode " + ", ".join(f"{name} {signed(last, 2)}" for name, last in by_env.items())
     return "return " + " ".join(signed(value, 2) for value in by_episode)
 
 
 def _headline(metrics: Metrics) -> str:
     play = metrics.play
     if not isinstance(play, ImitationStats):
-        if play.return_by_env and len(play.return_by_env) <= _SHOWN_ENVIRONMENTS:
-            return "last episode " + ", ".join(
-                f"{name} {last:+.3g}" for name, last in play.return_by_env.items()
-            )
-        return _returns(play.return_by_episode)
+        return _returns(play.return_by_episode, play.return_by_env)
     agreement = "" if play.agreement is None else f"  agreement {play.agreement:.0%}"
     if play.discriminator_loss is not None:  # the policy's clipped loss is about 0
         return f"discriminator loss {play.discriminator_loss:.3f}{agreement}"

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from datetime import date
 from typing import NamedTuple
 
 import torch
@@ -38,10 +39,16 @@ def find_opponents(
     """Those of `--opponent-model`. No weights are read."""
     found = []
     for name in plan.draft.config.opponent_model:
-        source = find_model(name, tiny_words(), "--opponent-model")
+        try:
+            source = find_model(name, tiny_words())
+        except UsageError as error:
+            raise UsageError(f"--opponent-model: {str(error).replace('use --model', 'use')}") from error
         facts = source.facts
-        settings = _prompting(facts, schedule.settings, plan.lists_actions)
-        if settings.actions == "choice" and not plan.lists_actions:
+        if facts.tells_date and not plan.draft.config.date:  # or a resumed run would tell it another
+            plan.draft.config = replace(plan.draft.config, date=date.today().isoformat())
+        lists_actions = all(each.lists_actions for each in plan.env.singly() if each.seats_models)
+        settings = _prompting(facts, replace(schedule.settings, date=plan.draft.config.date), lists_actions)
+        if settings.actions == "choice" and not lists_actions:
             raise UsageError(f"--opponent-model {name} chooses among legal actions, and this game lists none")
         if (flags := facts.trained_with.get("prompt_flags", "")) != settings.prompt_flags:
             warn(f"--opponent-model {name} was trained with {flags}, and plays with the usual prompts")

@@ -17,7 +17,7 @@ from mage_fast.base.terminal import say_aside
 from mage_fast.base.user_code import Hook, load_hook
 from mage_fast.envs.host.finding import option_warnings, settled_options
 from mage_fast.envs.host.loading import EnvSpec, load_env
-from mage_fast.envs.host.probing import first_step
+from mage_fast.envs.host.probing import first_steps, knowing
 from mage_fast.rollout.memory import Memory, memory_named
 from mage_fast.rollout.prompts import reworded
 from mage_fast.run.trust import is_own, vet_stored_settings
@@ -63,7 +63,7 @@ class StoredWeights:
     tokenizer: Path
     seed: int
     imitates: bool
-    imitates_env: bool
+    expert: str
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,6 @@ class Plan:
     conversations: Sequence[Conversation]  # those of `--expert FILE`
     warnings: Sequence[str]
     opening: str  # all that the environment says before a task's first turn
-    lists_actions: bool
     flags: frozenset[str] = frozenset()  # the settings that the command itself gave, and no file
     resumes: bool = False
     trains: bool = True
@@ -137,9 +136,7 @@ def plan_evaluation(source: str, flags: Given) -> Plan:
         began = Config(**stored.settings)
         kept |= {"model": began.model, "lora_rank": began.lora_rank}
         imitates = method_named(began.algo).imitates
-        checkpoint = StoredWeights(
-            Path(source), run / TOKENIZER_FILE, began.seed, imitates, imitates and began.expert == ENV_EXPERT
-        )
+        checkpoint = StoredWeights(Path(source), run / TOKENIZER_FILE, began.seed, imitates, began.expert)
     config = layer_settings({"model": model}, _revision_of(model), kept, flags)
     config = replace(config, prompts=kept.get("prompts", {}) | config.prompts)
     plan = _plan_from(Draft(replace(config, episodes=config.eval_episodes)), (), stored, flags)
@@ -160,14 +157,14 @@ def make_plan(draft: Draft, chosen: Iterable[str] = ()) -> Plan:
     loss = load_hook("--loss", config.loss) if config.loss else None
     memory = memory_named(str(config.memory))
     reworded(config.prompts, config.revision)  # refuses a wrong name or placeholder
-    env, opening, lists_actions = _open_env(draft, method)
+    env, opening = _open_env(draft, method)
     conversations = (
         [] if config.expert == ENV_EXPERT else read_conversations(Path(config.expert), config.revision)
     )
     unused = unused_settings(draft.config, method)
     warnings = [f"{flag(name)} has no effect {unused[name]}" for name in sorted(unused.keys() & chosen)]
     warnings += option_warnings(config.env, config.env_option)
-    return Plan(draft, method, env, memory, advantage, loss, conversations, warnings, opening, lists_actions)
+    return Plan(draft, method, env, memory, advantage, loss, conversations, warnings, opening)
 
 
 def _revision_of(model: str | None) -> Given:
@@ -187,21 +184,22 @@ def _written_by_hand(file: ConfigFile) -> list[str]:
     return [] if file.settings.keys() >= MAY_FOLLOW - {"out"} else list(file.settings)
 
 
-def _open_env(draft: Draft, method: Method) -> tuple[EnvSpec, str, bool]:
+def _open_env(draft: Draft, method: Method) -> tuple[EnvSpec, str]:
     config = draft.config
     load = partial(load_env, config.env, revision=config.revision)
     with closing(load(config.env_option, config.env_workers, config.env_timeout)) as env:
-        firsts = list(map(first_step, env.singly()))
+        firsts = first_steps(env)
     draft.config = replace(config, env_option=settled_options(config.env, config.env_option, config.revision))
-    lists_actions = all(first.legal_actions is not None for first in firsts)
-    choose_actions(draft, env, lists_actions)
+    env = knowing(env, firsts)
+    choose_actions(draft, env)
     if draft.config.actions == "choice":
         if any(each.choice_options for each in env.singly()):
             env = load(config.env_option, draft.config.env_workers, draft.config.env_timeout, for_choice=True)
+            env = knowing(env, firsts)
         env = replace(env, caveat=f"{env.caveat} {env.choice_caveat}".strip())
     follow_env(draft, method, env)
-    check_env_use(draft.config, method, env, lists_actions)
-    return env, max((f"{first.task} {first.text} {first.hint}" for first in firsts), key=len), lists_actions
+    check_env_use(draft.config, method, env)
+    return env, max((f"{first.task} {first.text} {first.hint}" for first in firsts), key=len)
 
 
 def _run_and_model(source: str) -> tuple[Path | None, str | None]:

@@ -160,8 +160,7 @@ def _inputs(plan: Plan, assembly: Assembly) -> dict[str, Any]:
     inputs |= {"population": population, **model_inputs(assembly.model)}
     inputs["environment's caveat"] = plan.env.caveat  # generated data and real data must not mix
     inputs |= {"mixture": plan.env.recipe} if plan.env.parts else {}
-    for name, model in zip(plan.draft.config.opponent_model, assembly.opponents, strict=True):
-        inputs[f"--opponent-model {name}"] = sample_digest(model)
+    inputs |= {"--opponent-model": list(map(sample_digest, assembly.opponents))} if assembly.opponents else {}
 
     own = inputs | {name: value for name, value in vars(plan.draft.config).items() if name != "device"}
     first, *others = ranks.gather(own)

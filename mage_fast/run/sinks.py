@@ -94,6 +94,7 @@ class Sinks:
                     sink.label(metrics.caveat)
 
     def log_validation(self, line: dict[str, Any]) -> None:
+        line = line | {"by_env": {name: part["score"] for name, part in line.get("by_env", {}).items()}}
         scalars = {f"validation/{name}": value for name, value in _scalars(line).items()}
         for name, sink in list(self._open.items()):
             with self._surviving(name):

@@ -9,7 +9,7 @@ from mage_fast.run.display import Display
 from mage_fast.run.saving import Saver
 from mage_fast.run.sinks import Sinks
 from mage_fast.store.folder import RunFolder
-from mage_fast.store.reading import first_validation
+from mage_fast.store.reading import last_validation
 
 
 def validate_if_due(
@@ -22,8 +22,8 @@ def validate_if_due(
     if ranks.from_leader(partial(folder.has_validated, iteration)):
         return
     with saver.during_rollout():
-        first = ranks.from_leader(partial(first_validation, folder.path))
-        line = {"iteration": iteration, **validate(assembly.rollout, settings, display.phase, first)}
+        last = ranks.from_leader(partial(last_validation, folder.path))
+        line = {"iteration": iteration, **validate(assembly.rollout, settings, display.phase, last)}
         assembly.sampler.release_memory()
         assembly.sampler.weights_changed()  # the next rollout would round otherwise with these pages
         best = ranks.from_leader(folder.best_score)

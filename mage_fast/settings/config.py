@@ -196,7 +196,7 @@ def _read_models(values: list[object] | tuple[object, ...]) -> list[str]:
         raise UsageError(
             f"--opponent-model can name at most {MAX_OPPONENT_MODELS} models, got {len(values):,}"
         )
-    names = [os.path.expanduser(convert(value, str, "--opponent-model")) for value in values]
+    names = [os.path.expanduser(convert(value, str, "--opponent-model")) for value in values if value != ""]
     for name in (name for name in names if names.count(name) > 1):
         raise UsageError(f"--opponent-model {name} is given twice")
     return names

@@ -81,16 +81,17 @@ def options_against_choice(options: Mapping[str, object], env: EnvFacts) -> list
     return [*env.against_choice, *(f"{key}={chosen[key]}" for key in changed)]
 
 
-def check_env_use(config: Config, method: MethodFacts, env: EnvFacts, lists_actions: bool) -> None:
-    if config.actions == "choice" and not lists_actions:
-        raise UsageError(f"--actions choice needs legal actions, and {config.env} lists none: use text")
+def check_env_use(config: Config, method: MethodFacts, env: EnvFacts) -> None:
+    listless = env.first_without("lists_actions", config.env)
+    if config.actions == "choice" and not env.lists_actions:
+        raise UsageError(f"--actions choice needs legal actions, and {listless} lists none: use text")
     if config.actions == "choice" and (options := options_against_choice(config.env_option, env)):
         raise UsageError(f"--env-option {options[0]} needs --actions text")
     if config.actions == "choice" and config.thinking and not config.reasoning_tokens:
         raise UsageError("--thinking needs --actions text or --reasoning-tokens: a choice is only the action")
     if config.actions == "text" and config.reasoning_tokens:
         reason = (
-            "a text reply may reason already" if lists_actions else f"{config.env} lists no legal actions"
+            "a text reply may reason already" if env.lists_actions else f"{listless} lists no legal actions"
         )
         raise UsageError(f"--reasoning-tokens needs --actions choice, as {reason}: set it to 0")
     if config.actions == "text" and config.warmup_iterations:
@@ -109,6 +110,11 @@ def _check_opponents(config: Config, env: EnvFacts) -> None:
                 f"{flag(name)} needs a game for two in which a model can play, such as kuhn, tictactoe "
                 f"or openspiel:GAME, and {config.env} is none: a class needs last_step_for_opponent()"
             )
+    if not config.opponent_model and any(each.needs_a_model for each in env.singly()):
+        raise UsageError(
+            f"{env.first_without('has_bots', config.env)} has neither opponents of its own nor legal actions "
+            "for a random one: add --opponent-model, which may be the model that you train"
+        )
     bots = {name for each in env.singly() for name in (*each.population, *each.held_out)}
     for name in (name for name in config.opponent_model if name in bots or name.startswith(SNAPSHOT)):
         raise UsageError(f"--opponent-model {name} has another opponent's name: for a folder, write ./{name}")
@@ -119,8 +125,9 @@ def _check_opponents(config: Config, env: EnvFacts) -> None:
 
 def _check_env_expert(config: Config, env: EnvFacts) -> None:
     if not env.has_expert:
+        name = env.first_without("has_expert", config.env)
         raise UsageError(
-            f"--algo {config.algo} needs an expert, and {config.env} has none: "
+            f"--algo {config.algo} needs an expert, and {name} has none: "
             "give --expert FILE, or an --env that has one, such as tictactoe or sokoban"
         )
     if config.memory in REFLECTING_MEMORIES and config.episodes != 1 and not env.has_expert_notes:

@@ -102,10 +102,12 @@ def plays_once(config: Config) -> bool:
     return config.episodes == 1 and config.eval_episodes in (None, 1) and config.revision > 2
 
 
-def choose_actions(draft: Draft, env: EnvFacts, lists_actions: bool) -> None:
+def choose_actions(draft: Draft, env: EnvFacts) -> None:
     config = draft.config
-    if not lists_actions:
-        draft.offer(f"{config.env} lists no legal actions", actions="text")
+    if not env.lists_actions:
+        draft.offer(
+            f"{env.first_without('lists_actions', config.env)} lists no legal actions", actions="text"
+        )
     elif config.reasoning_tokens:
         draft.offer("for --reasoning-tokens", actions="choice")
     elif config.thinking:

@@ -32,12 +32,23 @@ class EnvFacts:
     has_expert: bool = False
     has_expert_notes: bool = False
     seats_models: bool = False  # a model can play its other seat
+    has_bots: bool = True  # if it does
+    lists_actions: bool = True  # known only once it has been played
     against_choice: tuple[str, ...] = ()  # options in a mixture's file that need `--actions text`
     held_out: tuple[str, ...] = ()
 
     def singly(self) -> Sequence["EnvFacts"]:
         """Itself, or a mixture's environments."""
         return [self]
+
+    def first_without(self, fact: str, name: str) -> str:
+        """Whom to name in a message: the environment, or the part of a mixture, of which that is false."""
+        return name
+
+    @property
+    def needs_a_model(self) -> bool:
+        """Its only opponent would be `random`, which has no actions to draw from."""
+        return not (self.has_bots or self.lists_actions)
 
 
 @dataclass(frozen=True)

@@ -51,18 +51,24 @@ def edited_setting(then: dict[str, Any], now: dict[str, Any]) -> str | None:
     """Names a setting that is no longer as a checkpoint recorded it."""
     for name, was in then.items():
         value = now.get(name, was)
-        if value != was and not _has_moved(name, str(was), value):
+        if value != was and not _has_moved(name, was, value):
             return f"{flag(name)} was {_shown(was)}, and is now {_shown(value)}"
     return None
 
 
 def _shown(value: object) -> object:
-    return without_secrets(value) if isinstance(value, dict) else "none" if value in ("", []) else value
+    value = ", ".join(value) if isinstance(value, list) else value
+    return without_secrets(value) if isinstance(value, dict) else "none" if value == "" else value
 
 
-def _has_moved(name: str, stored: str, given: str) -> bool:
+def _has_moved(name: str, stored: Any, given: Any) -> bool:
     """Whether a file is only named by another path. A checkpoint tells if a model or expert has changed."""
-    if name == "env" and (then := mixture_file(str(stored))) and (now := mixture_file(given)):
+    if name == "opponent_model":
+        pairs = zip(stored, given, strict=True)
+        return len(stored) == len(given) and all(
+            old == new or _has_moved("model", old, new) for old, new in pairs
+        )
+    if name == "env" and (then := mixture_file(stored)) and (now := mixture_file(given)):
         stored, given = str(then), str(now)
     elif name in ("env", "memory", *HOOKS):
         (stored, _, old_member), (given, _, member) = stored.rpartition(":"), given.rpartition(":")

@@ -74,8 +74,8 @@ def read_metrics(folder: Path) -> Iterator[dict[str, Any]]:
     return (_parse(*line) for line in _lines(folder / METRICS_FILE))
 
 
-def first_validation(folder: Path) -> dict[str, Any] | None:
-    return next((_parse(*line) for line in _lines(folder / VALIDATIONS_FILE)), None)
+def last_validation(folder: Path) -> dict[str, Any] | None:
+    return next((_parse(*line) for line in deque(_lines(folder / VALIDATIONS_FILE), 1)), None)
 
 
 def _lines(path: Path) -> Iterator[tuple[str, bytes]]:

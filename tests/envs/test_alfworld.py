@@ -246,9 +246,8 @@ def test_a_run_of_an_earlier_revision_keeps_the_planner():
         env.reset(0, "train")
         return len(follow_the_expert(env))
 
-    assert (
-        wins_in(env_factory("alfworld", {}, 2)()) == wins_in(AlfWorld(expert="planner")) < wins_in(AlfWorld())
-    )
+    earlier = env_factory("alfworld", {}, 2)()
+    assert wins_in(earlier) == wins_in(AlfWorld(expert="planner")) < wins_in(AlfWorld())
 
 
 @pytest.mark.engines

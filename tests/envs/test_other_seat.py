@@ -8,6 +8,7 @@ import pytest
 
 from mage_fast import doctor
 from mage_fast.envs.host.finding import env_factory
+from mage_fast.envs.host.loading import load_env
 from mage_fast.envs.kuhn import KuhnPoker
 from mage_fast.envs.kuhn_rules import BET_CHANCE, DEALS, mixed_strategy
 from places import ROOT
@@ -65,3 +66,21 @@ def test_the_mixed_family_is_wide_and_holds_no_equilibrium():
 def test_the_doctor_tries_the_other_seat(name, capsys):
     doctor.main(["--env", name])
     assert "other seat     ok" in capsys.readouterr().out
+
+
+class AlwaysNash(KuhnPoker):
+    def __init__(self):
+        super().__init__()
+        self.population, self.held_out = {}, ()
+
+    def reset(self, seed, split):
+        return super().reset(seed, split)
+
+
+class Reworded(KuhnPoker):
+    max_turns = 3
+
+
+def test_a_subclass_that_plays_otherwise_is_left_as_it_was():
+    changed, reworded = (load_env(f"{__file__}:{name}", {}) for name in ("AlwaysNash", "Reworded"))
+    assert (changed.seats_models, changed.population, reworded.seats_models) == (False, {}, True)

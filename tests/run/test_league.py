@@ -12,6 +12,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from chat_templates import FAITHFUL
 from mage_fast import api, train
 from mage_fast.base.errors import UsageError
+from mage_fast.envs.host.loading import load_env
+from mage_fast.envs.host.probing import first_steps, knowing
 from mage_fast.rollout.opponents import TwoEngines
 from mage_fast.sampler.inference import InferenceModel
 from places import ROOT
@@ -88,9 +90,8 @@ def test_with_lora_a_snapshot_is_only_its_adapter():
 def test_neither_side_sees_the_others_text_and_only_the_learner_has_rows(heard, workers):
     ship(FAITHFUL)
     Path("mine.yaml").write_text("system: Think of walnut.")
-    run(
-        f"{WHISPERS} --opponent-model shipped --memory both --lr 0 --prompts mine.yaml --env-workers {workers}"
-    )
+    flags = "--opponent-model shipped --memory both --lr 0 --prompts mine.yaml"
+    run(f"{WHISPERS} {flags} --env-workers {workers}")
     theirs = [
         AutoTokenizer.from_pretrained("shipped").decode(list(request.prompt)) for request, _ in heard[::5]
     ]
@@ -128,9 +129,12 @@ def test_a_fixed_model_is_evaluated_against_and_must_stay_the_same():
     assert results["by_opponent"]["first/model"]["trials"] > 0 == len(results["ceilings"])
     assert api.evaluate("run")["by_opponent"] == results["by_opponent"]
     assert "tiny" in api.evaluate("first", opponent_model="tiny", eval_trials=48)["by_opponent"]
-    shutil.rmtree("first")
-    run("--iterations 2", "first")
-    with pytest.raises(UsageError, match="the --opponent-model first/model has changed"):
+    assert "first/model" not in api.evaluate("run", opponent_model="")["by_opponent"]
+    shutil.move("first", "moved")
+    train.main(["--resume", "--out", "run", "--opponent-model", "moved/model"])
+    shutil.rmtree("moved")
+    run("--iterations 2", "moved")
+    with pytest.raises(UsageError, match="the --opponent-model has changed"):
         train.main(["--resume", "--out", "run", "--iterations", "3"])
 
 
@@ -141,6 +145,19 @@ def test_each_kind_of_game_has_a_league(env):
     run(f"--env {env} {LEAGUE} --mix-opponents")
     assert "snapshot-1" in read("run/metrics.jsonl")[-1]["return_by_opponent"]
     assert [line["failed_trials"] for line in read("run/metrics.jsonl")] == [0, 0]
+
+
+def test_an_episode_that_the_opponent_ends_at_once_is_started_again():
+    run("--env two_seats:Quitters --groups 16 --group-size 2 --opponent-model tiny")
+    assert [line["trials"] for line in read("run/metrics.jsonl")] == [32, 32]
+    assert {len(trial["rows"]) for trial in read("run/trials.jsonl")} == {3}
+
+
+def test_a_game_with_no_bots_and_no_list_of_actions_is_played_by_models_alone():
+    with pytest.raises(UsageError, match="add --opponent-model"):
+        run("--env two_seats:Quitters --env-option lists_actions=false --league 1")
+    env = knowing(env := load_env("two_seats:Quitters", {"lists_actions": False}), first_steps(env))
+    assert env.joined_by(["fixed"]).joined_by(["snapshot-1"]).population == {"fixed": 1, "snapshot-1": 1}
 
 
 def test_an_opponent_that_gives_no_move_gets_a_random_one_with_a_warning(capsys):

@@ -12,6 +12,7 @@ from mage_fast.base.errors import UsageError
 from mage_fast.envs.host.loading import load_env
 from mage_fast.envs.host.mixture import read_mixture
 from mage_fast.envs.host.tasks import training_tasks
+from places import ROOT
 from running import ending, read, rows_of, run
 
 pytestmark = pytest.mark.usefixtures("in_an_empty_folder")
@@ -52,7 +53,7 @@ def test_a_run_names_each_trials_environment_and_evaluates_each(capsys):
     assert "return in bandit" in Path("run/report.html").read_text()
 
 
-@pytest.mark.parametrize("algo", ["mage", "grpo"])
+@pytest.mark.parametrize("algo", ["mage", "rloo"])
 def test_the_size_of_one_environments_rewards_changes_neither_the_update_nor_the_best_model(algo):
     for scale in (1, 1024):
         text = f"- drift\n- {{env: bandit, options: {{scale: {scale}}}}}"
@@ -61,9 +62,28 @@ def test_the_size_of_one_environments_rewards_changes_neither_the_update_nor_the
     assert any(small)
     assert small == large
     assert ending("by1")[1]["model/model.safetensors"] == ending("by1024")[1]["model/model.safetensors"]
+    assert any(line["score"] for line in read("by1/evals.jsonl"))
     assert [line["score"] for line in read("by1/evals.jsonl")] == [
         e["score"] for e in read("by1024/evals.jsonl")
     ]
+
+
+@pytest.mark.parametrize("flags", ["", f"--advantage {ROOT}/examples/last_episode.py:advantages"])
+def test_advantages_are_as_large_in_each_even_if_one_pays_much_for_nothing(flags):
+    Path("generous.py").write_text(
+        "from dataclasses import replace\nfrom mage_fast.envs.suite import Drift\n"
+        "class Generous(Drift):\n"
+        "    def step(self, action): return replace(s := super().step(action), reward=s.reward + 99)"
+    )
+    mixed("[bandit, 'generous.py:Generous']", f"--iterations 1 --group-size 8 {flags}")
+    for env in ("bandit", "generous.py:Generous"):
+        rows = [row for trial in read("run/trials.jsonl") if trial["env"] == env for row in trial["rows"]]
+        assert sum(row["advantage"] ** 2 for row in rows) == pytest.approx(len(rows))
+
+
+def test_one_that_is_held_out_does_not_change_the_defaults():
+    outs = mixed("[lock]", out="alone"), mixed("[lock, {env: tictactoe, held_out: true}]", out="beside")
+    assert read(f"{outs[0]}/config.json")["defaults"] == read(f"{outs[1]}/config.json")["defaults"]
 
 
 def test_each_keeps_its_turn_limit_unless_the_flag_is_given():
@@ -96,7 +116,8 @@ def test_a_league_joins_the_games_for_two_and_it_resumes_unless_the_file_has_cha
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_file_as_people_type_it(encoding):
-    typed = "# Mine\r\n\r\n- Env: kuhn\r\n  Weight: '3'\r\n  options:\r\n- bandit\r\n-\r\n- {env: lock, held-out: yes}"
+    typed = "# Mine\r\n\r\n- Env: kuhn\r\n  Weight: '3'\r\n  options:\r\n"
+    typed += "- bandit\r\n-\r\n- {env: lock, held-out: yes}"
     Path("typed.yaml").write_bytes(typed.encode(encoding))
     Path("clean.yaml").write_text(THREE)
     typed, clean = (read_mixture(Path(name)) for name in ("typed.yaml", "clean.yaml"))
@@ -137,7 +158,7 @@ def test_a_bad_file_is_named_with_its_entry(text, message):
 def test_flags_that_do_not_suit_it_are_refused():
     with pytest.raises(UsageError, match="does not reach into a mixture"):
         mixed(THREE, "--env-option scale=2")
-    with pytest.raises(UsageError, match="needs an expert"):
+    with pytest.raises(UsageError, match="needs an expert, and lock, in mix"):
         mixed("[tictactoe, lock]", "--algo sft")
     with pytest.raises(UsageError, match="moves_per_turn=3, of sokoban, needs --actions text"):
         mixed("- {env: sokoban, options: {moves_per_turn: 3}}", "--actions choice")

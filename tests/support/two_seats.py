@@ -49,3 +49,29 @@ class Whispers:
 
     def _score(self):
         return self._said[self._seat :: 2].count("high") - self._said[1 - self._seat :: 2].count("high")
+
+
+class Quitters:
+    """It has no bots. Whoever starts may quit; else the other side answers, and that is all."""
+
+    rules = "Stay or quit."
+
+    def __init__(self, lists_actions: bool = True):
+        self._legal = ("stay", "quit") if lists_actions else None
+
+    def reset(self, seed, split, opponent, seat):
+        self._seat = seat
+        return self.restart()
+
+    def restart(self):
+        self._turn = 0
+        return Step("Well?", legal_actions=self._legal, for_opponent=self._seat == 1)
+
+    def step(self, action):
+        self._turn += 1
+        if action == "quit" or self._turn == 2:
+            return Step("Over.", done=True)
+        return Step("And you?", legal_actions=self._legal, for_opponent=self._seat == 0)
+
+    def last_step_for_opponent(self):
+        return Step("Over.", done=True)

@@ -35,7 +35,16 @@ def check_env(env: Any, name: str) -> None:
 
 
 def seats_models(env: Any) -> bool:
-    return hasattr(env, "last_step_for_opponent")
+    """A subclass that changes how one of our games is played must say so itself."""
+    if not hasattr(env, "last_step_for_opponent"):
+        return False
+    owner = next((each for each in type(env).__mro__ if "last_step_for_opponent" in vars(each)), type(env))
+    if not owner.__module__.startswith("mage_fast."):
+        return True
+    is_unchanged = all(
+        getattr(type(env), name) is getattr(owner, name) for name in ("reset", "restart", "step")
+    )
+    return is_unchanged and bool(env.population)
 
 
 def check_step(step: object) -> Step:

@@ -53,6 +53,9 @@ class _Script:
 
 def examine(env: EnvSpec, elsewhere: EnvSpec) -> Iterator[Verdict]:
     """`elsewhere` is the same environment, in one worker with another hash seed."""
+    if not env.has_bots and first_step(env).legal_actions is None:
+        yield Verdict("steps", "note", "with no opponents and no legal actions, only a model can play it")
+        return
     together = elsewhere
     env, elsewhere = _without_sharing(env), _without_sharing(elsewhere)
     scripts: list[_Script] = []

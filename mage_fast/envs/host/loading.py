@@ -50,14 +50,19 @@ class EnvSpec(EnvFacts):
     def singly(self) -> list["EnvSpec"]:
         return list(self.parts.values()) or [self]
 
+    def first_without(self, fact: str, name: str) -> str:
+        parts = [*self.weights, *self.parts]  # those that train come first
+        return next((f"{part}, in {name}," for part in parts if not getattr(self.parts[part], fact)), name)
+
     def joined_by(self, names: Collection[str]) -> "EnvSpec":
         """With these models in its population, each with the mean weight of those that were there."""
         if self.parts:
             return replace(self, parts={name: part.joined_by(names) for name, part in self.parts.items()})
         if not (names and self.seats_models):
             return self
+        models = dict.fromkeys(names, fmean(self.population.values()))
         return replace(
-            self, population=self.population | dict.fromkeys(names, fmean(self.population.values()))
+            self, population=({} if self.needs_a_model else self.population) | models, has_bots=True
         )
 
     def using(
@@ -148,7 +153,9 @@ def _spec(found: _Found, pool: WorkerPool | None, revision: int) -> EnvSpec:
         **found.attributes,
     )
     if spec.seats_models and not (spec.population or spec.parts):
-        return replace(spec, new_instance=partial(against_random, new_instance), population={RANDOM: 1.0})
+        return replace(
+            spec, new_instance=partial(against_random, new_instance), population={RANDOM: 1.0}, has_bots=False
+        )
     return spec
 
 
@@ -177,9 +184,9 @@ def _find_mixture(file: Path, find: Callable[[str, Mapping[str, object]], _Found
             raise EnvFailure(f"{entry.place}: {error}", "\n".join(getattr(error, "__notes__", ()))) from error
     facts = {name: EnvSpec(new_instance=_no_instance, **part.attributes) for name, part in parts.items()}
     weights = {name: entry.weight for name, entry in entries.items() if entry.weight}
-    every, trained = facts.values(), [facts[name] for name in weights]
+    trained = [facts[name] for name in weights]  # those that are held out must not change the training
     attributes = {
-        **{key: max(getattr(env, key) for env in every) for key in _OF_THE_SLOWEST},
+        **{key: max(getattr(env, key) for env in trained) for key in _OF_THE_SLOWEST},
         **{key: all(getattr(env, key) for env in trained) for key in _OF_ALL},
         **{
             key: " ".join(f"{name}: {text}" for name, env in facts.items() if (text := getattr(env, key)))

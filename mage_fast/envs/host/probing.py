@@ -1,7 +1,8 @@
 """What can be learned of an environment by playing it without a model."""
 
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 
 from mage_fast.base.terminal import say_aside
@@ -37,6 +38,25 @@ def first_step(env: EnvSpec) -> Step:
         except EnvFailure:
             pass
     return run_alone(env.using(partial(start, _TRIES - 1)))
+
+
+def first_steps(env: EnvSpec) -> list[Step]:
+    """Of each environment of a mixture, or of the one."""
+    steps = []
+    for name, part in env.parts.items():
+        try:
+            steps.append(first_step(part))
+        except EnvFailure as failure:
+            raise EnvFailure(f"in {name}, {failure}", failure.trace) from None
+    return steps or [first_step(env)]
+
+
+def knowing(env: EnvSpec, firsts: Sequence[Step]) -> EnvSpec:
+    """With what its `first_steps` tell."""
+    parts = {
+        name: knowing(part, [first]) for (name, part), first in zip(env.parts.items(), firsts, strict=False)
+    }
+    return replace(env, parts=parts, lists_actions=all(first.legal_actions is not None for first in firsts))
 
 
 def sample_text(env: EnvSpec, failures: FailureLog) -> Iterator[str]:

@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Callable, Generator
+from dataclasses import replace
 from typing import Any, Protocol
 
 from mage_fast.base.seeds import derive_seed
@@ -10,6 +11,7 @@ from mage_fast.envs.host.instances import Instance
 from mage_fast.envs.protocol import MODEL, Step
 
 RANDOM = "random"  # the opponent of a class that brings none
+_MOST_OPENINGS = 20
 _MOST_MOVES = 10_000  # of the opponent's, in a row
 
 
@@ -41,9 +43,15 @@ class TwoSeats:
         if self._rival and self._is_under_way and method == "restart":
             self._rival.finish(None)
         result = yield from self._instance.call(method, *arguments, **keywords)
-        if self._is_seated and isinstance(result, Step):
-            return (yield from self._up_to_the_players_turn(result))
-        return result
+        if not (self._is_seated and isinstance(result, Step)):
+            return result
+        step = yield from self._up_to_the_players_turn(result)
+        for _ in range(_MOST_OPENINGS):  # the opponent may fold before the player has had a turn
+            if method == "step" or not step.done:
+                break
+            again = yield from self._up_to_the_players_turn((yield from self._instance.call("restart")))
+            step = replace(again, task=again.task or step.task)
+        return step
 
     def release(self) -> None:
         self._instance.release()
