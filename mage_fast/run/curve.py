@@ -65,7 +65,10 @@ class Curve:
         return bool(level - np.mean(first) <= margin * (1 + len(last) / len(first)) ** 0.5)
 
     def fall(self, lasting: int) -> tuple[float, float] | None:
-        """From the best level so far to the last `lasting` iterations, if each of those is far below it."""
+        """From the best level so far to the last `lasting` iterations, if each of those is far below it.
+
+        Over two stretches or more, it is enough that most have lost a good part of what was gained.
+        """
         if self.length < STRETCH + lasting:
             return None
         scores, noise = self._scores()
@@ -73,6 +76,8 @@ class Curve:
         peak = np.convolve(earlier, np.ones(STRETCH), "valid").max() / STRETCH
         spread = 0.5 if self._stops_on_success else self.lately().reward_deviation
         has_fallen = last.max() < peak - max(4 * noise, spread / 4)
+        slip = max(2 * noise, (peak - np.mean(self._first)) / 6, spread / 16)
+        has_fallen |= lasting >= 2 * STRETCH and np.quantile(last, 0.75) < peak - slip
         return (peak, last.mean()) if has_fallen else None
 
     def _scores(self) -> tuple[np.ndarray, float]:

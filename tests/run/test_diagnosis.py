@@ -107,6 +107,12 @@ def test_a_curve_is_told_from_its_noise(levels, kinds, scale):
     assert [kinds_for(levels, seed, scale=scale) for seed in range(3)] == [kinds] * 3
 
 
+def test_a_small_fall_that_lasts_is_a_collapse_too():
+    rise = [level / 4 for level in RISE] + [0.225] * 30
+    assert kinds_for(rise + [0.15] * 30, 0, noise=0.01) == ["collapsed"]
+    assert kinds_for(rise + [0.15] * 10 + [0.225] * 20, 0, noise=0.01) == []
+
+
 def test_a_plateau_is_flat_only_if_it_is_far_below_the_best():
     ceilings = {"memoryless": 0.9, "optimal": 2.0}
     assert kinds_for(RISE + [0.9] * 250, 0, ceilings=ceilings) == ["curve is flat"]
