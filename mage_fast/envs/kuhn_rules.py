@@ -36,12 +36,13 @@ _QUARTERS = tuple(Fraction(quarters, 4) for quarters in range(5))
 
 
 def mixed_strategy(seed: int) -> dict[str, tuple[Fraction | int, ...]]:
-    """One of 78,125. None is an equilibrium, as those all need a chance of one third.
+    """One of 10,125. None is an equilibrium, as those all need a chance of one third.
 
-    It never calls with a jack, and never gives up or checks down a king.
+    It never calls with a jack, never gives up or checks down a king, and puts a chip on at most half its queens.
     """
     rng = random.Random(f"strategy {seed}")
-    j, q, k, j_second, q_second, q_calls, q_calls_later = rng.choices(_QUARTERS, k=7)
+    j, k, j_second = rng.choices(_QUARTERS, k=3)
+    q, q_second, q_calls, q_calls_later = rng.choices(_QUARTERS[:3], k=4)
     return {"": (j, q, k), "p": (j_second, q_second, 1), "b": (0, q_calls, 1), "pb": (0, q_calls_later, 1)}
 
 

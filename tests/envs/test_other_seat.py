@@ -55,7 +55,7 @@ def test_a_model_that_moves_as_a_bot_cannot_be_told_from_it(name, bot):
 
 def test_the_mixed_family_is_wide_and_holds_no_equilibrium():
     strategies = [mixed_strategy(seed) for seed in range(1000)]
-    assert len(set(map(str, strategies))) > 980
+    assert len(set(map(str, strategies))) > 900
     for line, card in (("p", 0), ("b", 1)):  # the second player's equilibrium is unique, and these are in it
         assert all(each[line][card] != BET_CHANCE["nash"][line][card] for each in strategies)
     game = KuhnPoker("mixed")

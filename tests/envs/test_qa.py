@@ -127,7 +127,7 @@ def test_unanswerable_questions_are_left_out_and_2wikis_aliases_count():
 def test_a_file_saved_otherwise_reads_alike(encoding):
     records = [hotpot(0) | {"question": "Why\u2028so?"}, hotpot(1)]
     lines = "\r\n\r\n".join(json.dumps(each, ensure_ascii=False) for each in records)
-    for text in (f"{lines}\r\n", f"\n{json.dumps(records, indent=2)}"):
+    for text in (f"{lines}\r\n", lines.replace("\n", ""), f"\n{json.dumps(records, indent=2)}"):
         Path("other.txt").write_bytes(text.encode(encoding))
         assert read_questions(Path("other.txt")) == read_questions(Path(saved(records)))
 

@@ -141,6 +141,7 @@ def test_the_same_environment_twice_is_told_apart_by_its_options():
         ("- {env: lock, weight: -1}", "entry 1: weight must be at least 0"),
         ("- env: lock\n  weight: 0,5", "entry 1: weight must be a finite number"),
         ("- {env: lock, held_out: true}", "no environment to train on"),
+        ("- env: lock\n  held_out:", "entry 1: held_out must be true or false"),
         ("[lock, lock]", "entry 2 repeats lock"),
         ("[lock, khun]", "entry 2: unknown environment 'khun'"),
         ("- {env: lock, options: {size: 3}}", "entry 1: unknown environment option 'size'"),

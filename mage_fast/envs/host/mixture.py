@@ -74,7 +74,7 @@ def _entry(written: object, place: str) -> Entry:
         if mixture_file(env):
             raise UsageError("a mixture cannot hold another")
         weight = convert(given.get("weight", 1), float, "weight", 0, 10**12)
-        is_held_out = convert(given.get("held_out", False), bool, "held_out")
+        is_held_out = convert(fields.get("held_out", False), bool, "held_out")
         if not (weight or is_held_out):
             raise UsageError("weight must be above 0; for one that is only evaluated, set held_out: true")
         return Entry(env, read_options(given.get("options"), "options"), 0 if is_held_out else weight, place)

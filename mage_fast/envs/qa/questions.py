@@ -37,11 +37,11 @@ def _from_columns(*names: str) -> BeforeValidator:
     return BeforeValidator(pairs)
 
 
-_Words = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
+_Words = Annotated[str, StringConstraints(min_length=1)]
 
 
 class _Fields(BaseModel):
-    model_config = ConfigDict(coerce_numbers_to_str=True)
+    model_config = ConfigDict(coerce_numbers_to_str=True, str_strip_whitespace=True)
 
 
 class _Hotpot(_Fields):
@@ -145,7 +145,7 @@ def _records(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
     if re.match(r"\s*\[", text):
         records = ((f"record {n}", each) for n, each in enumerate(_parsed(text, path, 1), start=1))
     else:
-        lines = enumerate(text.split("\n"), start=1)
+        lines = enumerate(re.split(r"\r\n?|\n", text), start=1)
         records = ((f"line {n}", _parsed(line, path, n)) for n, line in lines if line.strip())
     for where, record in records:
         if not isinstance(record, dict):
