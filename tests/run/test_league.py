@@ -75,6 +75,12 @@ def test_a_snapshot_is_the_policy_as_it_was(flags, heard):
     assert largest_gap(heard, "then/model", 0.7) < 1e-4 < 1e-2 < largest_gap(heard, "now/model", 0.7)
 
 
+@pytest.mark.parametrize(("bots", "weight"), [("mixed:0.2,aggressive:0.6", 0.4), ("mixed:18", 2)])
+def test_a_model_weighs_as_a_bot_does_up_to_a_limit(bots, weight):
+    joined = load_env("kuhn", {"opponents": bots}).joined_by(["fixed"]).joined_by(["snapshot-1"]).population
+    assert [joined["fixed"], joined["snapshot-1"]] == pytest.approx([weight, weight])
+
+
 def test_with_lora_a_snapshot_is_only_its_adapter():
     ship(FAITHFUL)
     run(f"{LEAGUE} --model shipped --lora-rank 2")

@@ -27,6 +27,7 @@ from mage_fast.settings.facts import EnvFacts
 
 Asked = TypeVar("Asked")
 Result = TypeVar("Result")
+_MOST_WEIGHT = 2.0  # of a model in a population, so that larger weights for the bots make models rarer
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,7 +61,7 @@ class EnvSpec(EnvFacts):
             return replace(self, parts={name: part.joined_by(names) for name, part in self.parts.items()})
         if not (names and self.seats_models):
             return self
-        models = dict.fromkeys(names, fmean(self.population.values()))
+        models = dict.fromkeys(names, min(fmean(self.population.values()), _MOST_WEIGHT))
         return replace(
             self, population=({} if self.needs_a_model else self.population) | models, has_bots=True
         )
