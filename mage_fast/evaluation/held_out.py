@@ -78,8 +78,6 @@ def _evaluate_one(
         for name, variant in env.variants.items()
     }
     controls = {str(kind): partial(test.control, rollout, trials, kind) for kind in _withheld(rollout)}
-    may_vary = settings.eval_temperature > 0 or rollout.schedule.settings.revision < 3
-    spread = {"diversity": partial(test.diversity, rollout)} if may_vary else {}
     return {
         "format": FORMAT,
         **_describe(rollout, trials, env.population),
@@ -89,7 +87,7 @@ def _evaluate_one(
         "held_out": surviving(held_out),
         "variants": surviving(variants),
         "without": surviving(controls),
-        "diversity": surviving(spread).get("diversity"),
+        "diversity": surviving({"diversity": partial(test.diversity, rollout)}).get("diversity"),
         "failed_trials": rollout.failures.count - failed_before,
         "caveat": env.caveat,
     }, trials
@@ -191,8 +189,10 @@ class _Test:
 
     def diversity(self, rollout: Rollout) -> Part:
         env, count = rollout.schedule.env, max(self._count // _DIVERSITY_SAMPLES, 1)
-        groups = [[task] * _DIVERSITY_SAMPLES for task in evaluation_tasks(env, env.population, count)]
-        on_trial_end = self._phase("diversity", count * _DIVERSITY_SAMPLES)
+        repeats_itself = self._sampling.temperature == 0 and rollout.schedule.settings.revision > 2
+        samples = 1 if repeats_itself else _DIVERSITY_SAMPLES
+        groups = [[task] * samples for task in evaluation_tasks(env, env.population, count)]
+        on_trial_end = self._phase("diversity", count * samples)
         return diversity(
             rollout.with_settings(episodes=1).play(groups, "diversity", self._sampling, on_trial_end)
         )

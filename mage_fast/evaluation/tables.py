@@ -38,7 +38,7 @@ def _gains(results: dict[str, Any]) -> Iterator[str]:
 
 
 def _remarks(results: dict[str, Any]) -> Iterator[str]:
-    if spread := results["diversity"]:
+    if (spread := results["diversity"]) and spread["samples"] > 1:
         yield (
             f"Diversity: {spread['distinct']:.1f} distinct trajectories in {spread['samples']} first "
             f"attempts at a task, or {spread['entropy_bits']:.2f} bits."

@@ -161,7 +161,7 @@ def test_a_saved_model_keeps_its_wording_or_is_warned(is_marked, capsys):
 
 
 def test_every_field_of_a_step_survives_a_worker():
-    step = Step("a", 1, True, True, False, "b", ("c",), "d", "e", {"f": 1}, True)
+    step = Step("a", 1, True, True, False, "b", ("c",), "d", "e", {"f": 1}, True, True)
     for name in (each.name for each in fields(Step)):
         assert getattr(plain(step), name) == getattr(step, name) != getattr(Step(""), name)
 
