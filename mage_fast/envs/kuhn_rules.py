@@ -38,7 +38,7 @@ _QUARTERS = tuple(Fraction(quarters, 4) for quarters in range(5))
 def mixed_strategy(seed: int) -> dict[str, tuple[Fraction | int, ...]]:
     """One of 10,125. None is an equilibrium, as those all need a chance of one third.
 
-    It never calls with a jack, never gives up or checks down a king, and puts a chip on at most half its queens.
+    It never calls with a jack, or gives up or checks down a king. It bets or calls at most half its queens.
     """
     rng = random.Random(f"strategy {seed}")
     j, k, j_second = rng.choices(_QUARTERS, k=3)

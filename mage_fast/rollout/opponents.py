@@ -67,7 +67,7 @@ class ModelRival:
             self._task.seed, "opponent"
         )  # so a group's trials have the same luck, as with a bot
         self._trial: Any = Player(self._schedule, _Relay(rules), seed).play(self._task, 0)
-        self._waiting_in = next(self._trial)
+        self._waiting_in = cast(_Call, next(self._trial))
 
     def act(self, step: Step) -> Asking[str | None]:
         if self._ending and self._awaits_a_result():
