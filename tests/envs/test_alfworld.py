@@ -352,6 +352,16 @@ def test_evaluation_plays_every_game_once_and_has_the_types_left_out_as_variants
 
 
 @pytest.mark.engines
+@pytest.mark.parametrize("task_type", ["pick2", "heat"])
+def test_the_searcher_wins_where_all_receptacles_share_a_location(data, task_type):
+    game = generated(0, "train", task_type)
+    problem = re.sub(r"(AtLocation \S+) loc_bar_\d", r"\1 loc_bar_0", game.pddl_problem)
+    env = playing(data, replace(game, pddl_problem=problem))
+    env.reset(0, "test")
+    assert follow_the_expert(env)[-1].success
+
+
+@pytest.mark.engines
 def test_the_expert_goes_to_the_receptacle_that_it_uses_when_several_share_a_location(data):
     game = generated(0, "train", "pick")
     problem = re.sub(r"(AtLocation \S+) loc_bar_\d", r"\1 loc_bar_0", game.pddl_problem)

@@ -39,7 +39,7 @@ class Searcher:
         verb, names = command.split()[0], re.findall(r"\w+ \d+", command)
         if verb == "go":
             self._at = names[0]
-        if verb in ("go", "open") and "you see" in feedback:
+        if verb in ("go", "open", "examine") and "you see" in feedback and names[0] in self._receptacles:
             self._contents[names[0]] = _THING.findall(feedback.partition("you see")[2])
         elif verb == "take":
             self._held = names[0]
@@ -73,7 +73,7 @@ class Searcher:
             yield from self._fetching(goal["to"], "use {thing}")
         elif treatment in _APPLIANCES and (treatment, held) not in self._treated:
             appliance = self._first(_APPLIANCES[treatment])
-            yield f"{treatment} {held} with {appliance}" if self._at == appliance else f"go to {appliance}"
+            yield from self._doing_at(appliance, f"{treatment} {held} with {appliance}")
         else:
             yield from self._putting(self._first(goal["to"]))
 
@@ -81,16 +81,19 @@ class Searcher:
         for place in sorted(self._contents.keys() - {but_not_from}, key=lambda r: (r != self._at, r)):
             for thing in (each for each in self._contents[place] if _kind(each) == kind):
                 yield from self._doing_at(place, command.format(thing=thing, place=place))
-        for place in sorted(self._receptacles, key=lambda r: r != self._at):
-            if place not in self._contents:
-                yield from self._doing_at(place)
+        unseen = [place for place in self._receptacles if place not in self._contents]
+        yield from [f"open {self._at}"] * (self._at in unseen)
+        yield from (f"go to {place}" for place in unseen)
+        yield from (f"{verb} {place}" for place in unseen for verb in ("open", "examine"))
 
     def _putting(self, place: str) -> Iterator[str]:
         """In the older grammar, and in the newer."""
         return self._doing_at(place, f"put {self._held} in/on {place}", f"move {self._held} to {place}")
 
     def _doing_at(self, place: str, *commands: str) -> Iterator[str]:
-        yield from (*commands, f"open {place}") if self._at == place else (f"go to {place}",)
+        """Receptacles can share a spot, and then there is no going from one to the other."""
+        yield from [f"go to {place}"] * (self._at != place)
+        yield from (*commands, f"open {place}")
 
     def _first(self, kind: str) -> str:
         return min((each for each in self._receptacles if _kind(each) == kind), default="")
