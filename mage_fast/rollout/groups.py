@@ -56,9 +56,8 @@ class Rollout:
             if at_once < min(count := sum(map(len, batches)), MAX_LIVE_TRIALS):
                 self.failures.warn_once("capped", _CAPPED.format(workers=at_once, trials=count))
             watch, played = Watch(self.failures), dict[Place, Trial | EnvFailure]()
-            with (
-                ExitStack() as borrowed
-            ):  # a cache that is handed back loses its graphs, so that is done last
+            # A cache that is handed back loses its graphs, so that is done last.
+            with ExitStack() as borrowed:
                 for opponent, places in self._by_model(list(chain.from_iterable(batches))):
                     trials = (
                         watch.over(self._trial(task, group, seed(group, trial)), task)

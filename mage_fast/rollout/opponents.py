@@ -63,9 +63,8 @@ class ModelRival:
         self._is_playing = False
 
     def begin(self, rules: str) -> None:
-        seed = derive_seed(
-            self._task.seed, "opponent"
-        )  # so a group's trials have the same luck, as with a bot
+        # From the task, so that a group's trials have the same luck, as with a bot.
+        seed = derive_seed(self._task.seed, "opponent")
         self._trial: Any = Player(self._schedule, _Relay(rules), seed).play(self._task, 0)
         self._waiting_in = cast(_Call, next(self._trial))
 

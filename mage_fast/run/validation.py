@@ -22,7 +22,8 @@ def validate_if_due(
     if ranks.from_leader(partial(folder.has_validated, iteration)):
         return
     with saver.during_rollout():
-        last = ranks.from_leader(partial(last_validation, folder.path))
+        is_mixture = bool(assembly.rollout.schedule.env.parts)
+        last = ranks.from_leader(partial(last_validation, folder.path)) if is_mixture else None
         line = {"iteration": iteration, **validate(assembly.rollout, settings, display.phase, last)}
         assembly.sampler.release_memory()
         assembly.sampler.weights_changed()  # the next rollout would round otherwise with these pages

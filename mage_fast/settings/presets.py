@@ -55,7 +55,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "smol-alfworld": {
         **_SMOL,
         "env": "alfworld",
-        "env_option": {"show_commands": False},  # they would be nine tenths of the tokens
+        "env_option": {"show_commands": False},  # they would be most of the tokens
         "algo": "sft",
         "prompt_format": "plain",
         "max_turns": 50,

@@ -56,7 +56,7 @@ class EnvSpec(EnvFacts):
         return next((f"{part}, in {name}," for part in parts if not getattr(self.parts[part], fact)), name)
 
     def joined_by(self, names: Collection[str]) -> "EnvSpec":
-        """With these models in its population, each with the mean weight of those that were there."""
+        """With these models in its population, each with the mean weight of those there, up to a limit."""
         if self.parts:
             return replace(self, parts={name: part.joined_by(names) for name, part in self.parts.items()})
         if not (names and self.seats_models):

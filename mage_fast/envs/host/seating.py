@@ -24,7 +24,7 @@ class Rival(Protocol):
         """None if it has no move to give."""
 
     def finish(self, step: Step | None) -> None:
-        """The episode has ended with this step, or else at one of the player's limits."""
+        """The episode has ended with this step. None precedes each restart, in case a limit ended it."""
 
 
 class TwoSeats:
@@ -32,7 +32,7 @@ class TwoSeats:
 
     def __init__(self, instance: Instance, name: str, rival: Rival | None = None) -> None:
         self._instance, self._name, self._rival = instance, name, rival
-        self._is_seated = self._is_under_way = False
+        self._is_seated = False
 
     def call(self, method: str, *arguments: object, **keywords: object) -> Generator[Any, Any, Any]:
         if method == "reset" and keywords.get("opponent") == self._name:
@@ -40,7 +40,7 @@ class TwoSeats:
             self._rng = random.Random(derive_seed(repr(arguments), "opponent"))
             if self._rival:  # before the reset, which may put the player's own secrets into the rules
                 self._rival.begin((yield from self._instance.call("rules")))
-        if self._rival and self._is_under_way and method == "restart":
+        if self._rival and method == "restart":
             self._rival.finish(None)
         result = yield from self._instance.call(method, *arguments, **keywords)
         if not (self._is_seated and isinstance(result, Step)):
@@ -59,7 +59,6 @@ class TwoSeats:
     def _up_to_the_players_turn(self, step: Step) -> Generator[Any, Any, Step]:
         for _ in range(_MOST_MOVES):
             if not step.for_opponent:
-                self._is_under_way = not step.done
                 if step.done and self._rival:
                     self._rival.finish((yield from self._instance.call("last_step_for_opponent")))
                 return step
